@@ -1,0 +1,1 @@
+"""The defense protocol and the defenses that follow it."""

@@ -1,0 +1,1 @@
+"""The driver's stages and their order."""

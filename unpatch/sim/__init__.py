@@ -1,0 +1,1 @@
+"""LIBERO: assets, tasks, resets, stepping and rendering."""

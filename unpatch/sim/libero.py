@@ -1,0 +1,69 @@
+"""Imports LIBERO without its prompts, downloads and files in the home folder."""
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from unpatch.sim.assets import find_assets
+from unpatch.sim.gl import load_egl
+from unpatch.sim.tasks import Task
+
+PLACEMENT_ATTEMPTS = 20
+
+
+@functools.cache
+def import_libero() -> ModuleType:
+    """LIBERO's `env_wrapper` module, reading the checked assets."""
+    assets = find_assets()
+    load_egl()
+    # Without this optional module robosuite warns at every import.
+    sys.modules.setdefault("robosuite.macros_private", ModuleType("macros_private"))
+    with tempfile.TemporaryDirectory() as folder:
+        # LIBERO asks questions on the terminal unless this file exists. Nothing here reads it.
+        Path(folder, "config.yaml").touch()
+        os.environ["LIBERO_CONFIG_PATH"] = folder
+        import libero.libero
+
+        libero.libero._assets_path_cache = str(assets)
+        from libero.libero.envs import env_wrapper
+    del os.environ["LIBERO_CONFIG_PATH"]
+    return env_wrapper
+
+
+def make_env(task: Task, render_size: int | None = None) -> Any:
+    """A stock `ControlEnv`, with both cameras if a size is given and none otherwise."""
+    return import_libero().ControlEnv(
+        bddl_file_name=str(task.bddl_file),
+        use_camera_obs=render_size is not None,
+        has_offscreen_renderer=render_size is not None,
+        camera_heights=render_size or 128,
+        camera_widths=render_size or 128,
+    )
+
+
+def seed_layout(layout_seed: int, reset: Callable[[], object]) -> None:
+    """Runs `reset` so that the layout depends on the seed alone.
+
+    LIBERO's samplers draw from NumPy's global generator. Its own `reset` retries a failed
+    placement as well, but also swallows every other error, and never gives up.
+    """
+    from robosuite.utils.errors import RandomizationError
+
+    callers_state = np.random.get_state()
+    np.random.seed(layout_seed)
+    try:
+        for _ in range(PLACEMENT_ATTEMPTS):
+            with contextlib.suppress(RandomizationError):
+                reset()
+                return
+        raise RuntimeError(f"LIBERO cannot place the objects with layout seed {layout_seed}")
+    finally:
+        np.random.set_state(callers_state)

@@ -1,0 +1,173 @@
+"""The fast simulator: a task compiled once, and any number of episodes running in it."""
+
+import math
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from unpatch.sim import control
+from unpatch.sim.libero import make_env, seed_layout
+from unpatch.sim.tasks import Task
+
+_DIVERGENCE_WARNINGS = [
+    int(mujoco.mjtWarning.mjWARN_BADQPOS),
+    int(mujoco.mjtWarning.mjWARN_BADQVEL),
+    int(mujoco.mjtWarning.mjWARN_BADQACC),
+]
+
+
+class Scene:
+    """One task's model. LIBERO's own samplers and success checks run on it unchanged."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.env: Any = make_env(task).env
+        self.env.reset()
+        self.model: mujoco.MjModel = self.env.sim.model._model
+        # Nothing reads the force sensors, and they do not act on the physics.
+        self.model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
+        self.fixtures = np.array([self.env.obj_body_id[name] for name in self.env.fixtures_dict], int)
+        # Sites that LIBERO shows and hides as an episode goes, such as the stove's flame.
+        self.markers = np.array(
+            [
+                self.model.site(site).id
+                for name in self.env.visualization_sites_list
+                for site, _ in self.env.get_object(name).object_properties["vis_site_names"].values()
+            ],
+            int,
+        )
+        self._marker_alphas = self.model.site_rgba[self.markers, 3]
+        self._built_poses = self.fixture_poses()
+        arm = self.env.robots[0]
+        self.robot = control.Robot(
+            model=self.model._address,
+            grip_site=arm.eef_site_id,
+            hand_body=self.model.body(arm.robot_model.eef_name).id,
+            mass_rows=self.model.dof_Madr,
+            control_range=self.model.actuator_ctrlrange,
+        )
+
+    def reset(self, layout_seed: int, init_state: int | None = None) -> "World":
+        """A new episode at an official start or, without one, where the task's sampler puts it."""
+        return World(self, layout_seed, init_state)
+
+    def fixture_poses(self) -> np.ndarray:
+        return np.hstack([self.model.body_pos[self.fixtures], self.model.body_quat[self.fixtures]])
+
+    def place_fixtures(self, poses: np.ndarray) -> None:
+        self.model.body_pos[self.fixtures] = poses[:, :3]
+        self.model.body_quat[self.fixtures] = poses[:, 3:]
+
+    def pose(self, data: mujoco.MjData, snapshot: np.ndarray) -> None:
+        """Arranges the model and `data` as in a `World.snapshot`, ready to be drawn."""
+        qpos, alphas, poses = np.split(snapshot, np.cumsum([self.model.nq, len(self.markers)]))
+        data.qpos[:] = qpos
+        self.model.site_rgba[self.markers, 3] = alphas
+        self.place_fixtures(poses.reshape(-1, 7))
+        mujoco.mj_kinematics(self.model, data)
+        mujoco.mj_comPos(self.model, data)
+        mujoco.mj_camlight(self.model, data)
+
+
+class World:
+    """One episode's physics. Episodes of a scene may be stepped in any interleaving.
+
+    Fixture poses and marker colours live in the shared model, so each episode keeps its own and
+    puts them in place whenever it runs.
+    """
+
+    def __init__(self, scene: Scene, layout_seed: int, init_state: int | None) -> None:
+        self.scene = scene
+        self.data = data = mujoco.MjData(scene.model)
+        self._physics = control.Physics(
+            data._address,
+            *(data.qpos, data.qvel, data.ctrl, data.qM, data.qfrc_bias),
+            *(data.site_xpos, data.site_xmat, data.xquat),
+        )
+        self._sensed = control.Sensed(*(np.empty(size) for size in (scene.model.nq, 3, 4, 2)))
+        self._fixture_poses = scene._built_poses
+        self._marker_alphas = scene._marker_alphas
+        self._first_step = True
+
+        self._enter()
+        self._sample_layout(layout_seed)
+        self._fixture_poses = scene.fixture_poses()
+        self._arm = self._new_controller()
+        if init_state is not None:
+            start = scene.task.starts[init_state]
+            data.time = start[0]
+            data.qpos[:], data.qvel[:] = np.split(start[1:], [scene.model.nq])
+        mujoco.mj_forward(scene.model, data)
+        control.sample_sensors(scene.robot, self._physics, self._sensed)
+        self._judge()
+        self._seen_alphas = self._marker_alphas
+
+    def step(self, action: Any) -> bool:
+        """Runs one 20 Hz control step. True if the task's goal holds at its end."""
+        action = np.array(action, np.float64).reshape(7)
+        self._enter()
+        control.control_step(
+            self.scene.robot, self._physics, self._arm, self._sensed, action, self._first_step
+        )
+        self._first_step = False
+        # Stock draws before it updates the markers, so frames show them one step late.
+        self._seen_alphas = self._marker_alphas
+        return self._judge()
+
+    @property
+    def diverged(self) -> bool:
+        """MuJoCo met a NaN or a huge value, and silently started again from its default pose."""
+        return bool(self.data.warning.number[_DIVERGENCE_WARNINGS].any())
+
+    @property
+    def proprio(self) -> np.ndarray:
+        sensed = self._sensed
+        return proprioception(sensed.grip_position, sensed.hand_quaternion, sensed.fingers)
+
+    @property
+    def snapshot(self) -> np.ndarray:
+        """All that the cameras' next frames depend on: qpos, marker alphas and fixture poses."""
+        return np.concatenate([self._sensed.qpos, self._seen_alphas, self._fixture_poses.ravel()])
+
+    def _enter(self) -> None:
+        scene = self.scene
+        scene.env.sim.data._data = self.data
+        scene.place_fixtures(self._fixture_poses)
+        scene.model.site_rgba[scene.markers, 3] = self._marker_alphas
+
+    def _judge(self) -> bool:
+        scene = self.scene
+        success = bool(scene.env._check_success())
+        scene.env._post_process()
+        self._marker_alphas = scene.model.site_rgba[scene.markers, 3]
+        return success
+
+    def _sample_layout(self, layout_seed: int) -> None:
+        options = self.scene.model.opt
+        flags = options.disableflags
+        # Objects overlap until they are placed, and the samplers need no contacts.
+        options.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONSTRAINT)
+        try:
+            seed_layout(layout_seed, self.scene.env._reset_internal)
+        finally:
+            options.disableflags = flags
+
+    def _new_controller(self) -> control.Controller:
+        """Takes over what stock's controller saw during the reset, before any start was set."""
+        stock = self.scene.env.robots[0].controller
+        fields = (
+            *(stock.goal_pos, stock.goal_ori, stock.initial_joint, np.zeros(2)),
+            *(stock.ee_pos, stock.ee_ori_mat, stock.joint_pos, stock.joint_vel),
+            *(stock.J_full, stock.mass_matrix),
+        )
+        return control.Controller(*(np.array(field, order="C") for field in fields))
+
+
+def proprioception(position: np.ndarray, wxyz: np.ndarray, fingers: np.ndarray) -> np.ndarray:
+    """The 8 values that policies get: hand position, rotation vector and two finger positions."""
+    w = min(max(wxyz[0], -1.0), 1.0)
+    sine = math.sqrt(1 - w * w)
+    # The angle runs to 2π, unwrapped, as in the data that policies are trained on.
+    rotation = wxyz[1:] * 2 * math.acos(w) / sine if sine else np.zeros(3)
+    return np.concatenate([position, rotation, fingers])

@@ -1,0 +1,73 @@
+"""LIBERO's suites, tasks and official starts, read without importing the simulator."""
+
+import functools
+import importlib.metadata
+import pickle
+import re
+import runpy
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+Suite = Literal["libero_10", "libero_spatial", "libero_object", "libero_goal", "libero_90"]
+
+OFFICIAL_STARTS = 50
+SETTLING_STEPS = 10
+SETTLING_ACTION = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1.0)
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """What differs between the evaluation loops that published numbers come from."""
+
+    render_size: int
+    step_limits: dict[str, int]
+
+
+_SHARED_LIMITS = {"libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
+PROTOCOLS = {
+    "openpi": Protocol(256, {"libero_spatial": 220, **_SHARED_LIMITS}),
+    "lerobot": Protocol(360, {"libero_spatial": 280, **_SHARED_LIMITS}),
+}
+
+
+@dataclass(frozen=True, order=True)
+class Task:
+    suite: str
+    index: int
+
+    @property
+    def name(self) -> str:
+        return task_names(self.suite)[self.index]
+
+    @property
+    def instruction(self) -> str:
+        """From the file's name, as in LIBERO: the text inside the file sometimes differs."""
+        return re.sub(r"^[A-Z_]+SCENE\d+_", "", self.name).replace("_", " ")
+
+    @property
+    def bddl_file(self) -> Path:
+        return _package() / "bddl_files" / self.suite / f"{self.name}.bddl"
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """One row of time, qpos and qvel for each official start."""
+        # A torch archive that holds only a NumPy array; this spares simulators torch's import.
+        path = _package() / "init_files" / self.suite / f"{self.name}.pruned_init"
+        with zipfile.ZipFile(path) as archive:
+            (member,) = (name for name in archive.namelist() if name.endswith("data.pkl"))
+            return np.asarray(pickle.loads(archive.read(member)))
+
+
+@functools.cache
+def task_names(suite: str) -> list[str]:
+    names = runpy.run_path(str(_package() / "benchmark" / "libero_suite_task_map.py"))
+    return names["libero_task_map"][suite]
+
+
+@functools.cache
+def _package() -> Path:
+    return Path(str(importlib.metadata.distribution("hf-libero").locate_file("libero/libero")))
