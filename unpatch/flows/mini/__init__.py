@@ -1,0 +1,1 @@
+"""Retrains the bundled policy from the scripted expert."""

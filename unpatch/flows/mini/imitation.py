@@ -1,0 +1,100 @@
+"""Fits `mini` to the expert's demonstrations."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unpatch.kernels.seeds import derive_seed
+from unpatch.policies.mini.model import WAYPOINT_UNIT, WIDTH, Mini
+from unpatch.policies.mini.shape import CHUNK, GRID
+from unpatch.policies.protocol import Hooks
+
+BATCH = 64
+LEARNING_RATE = 2e-3
+WARM_UP_STEPS = 100
+DECAY_SHARE = 0.7
+
+
+class Imitation(nn.Module):
+    """The model, its training losses and its optimisers."""
+
+    def __init__(self, data: dict[str, np.ndarray], blind: bool, seed: int, device: str) -> None:
+        super().__init__()
+        torch.manual_seed(seed)
+        self.seed, self.device = seed, device
+        instructions, instruction_ids = np.unique(data["instruction"], return_inverse=True)
+        kinds, kind_ids = np.unique(data["kinds"], return_inverse=True)
+        self.model = Mini(sorted({word for text in instructions for word in text.split()}), blind)
+        self.data = {
+            name: torch.from_numpy(data[name])
+            for name in ("image", "state", "waypoint", "actions", "places")
+        } | {
+            "words": self.model.tokenize(instructions.tolist())[instruction_ids],
+            "kinds": torch.from_numpy(kind_ids),
+        }
+        self.model.state_mean.copy_(self.data["state"].mean(0))
+        self.model.state_scale.copy_(self.data["state"].std(0))
+        self.locator = nn.Linear(WIDTH, len(kinds) * 3)
+        self.to(device)
+
+        layers = (layer for layer in self.modules() if isinstance(layer, nn.Linear))
+        self.matrices = [layer.weight for layer in layers if min(layer.weight.shape) >= WIDTH]
+        others = [p for p in self.parameters() if all(p is not m for m in self.matrices)]
+        self.optimisers = [
+            torch.optim.Muon(self.matrices, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0.01, fused=True),
+        ]
+
+    def fit(self, first_step: int, steps: int) -> Iterator[dict[str, float]]:
+        """Takes a step for each item drawn, and yields that step's losses."""
+        losses = torch.compile(self.losses)
+        for step in range(first_step, steps):
+            rate = min((step + 1) / WARM_UP_STEPS, 1.0, (1 - step / steps) / DECAY_SHARE)
+            with torch.autocast(self.device, torch.bfloat16):
+                parts = losses(self._batch(step))
+            self.zero_grad()
+            torch.stack(list(parts.values())).sum().backward()
+            nn.utils.clip_grad_norm_(self.parameters(), 1.0, foreach=True)
+            for optimiser in self.optimisers:
+                optimiser.param_groups[0]["lr"] = LEARNING_RATE * rate
+                optimiser.step()
+            yield {name: part.item() for name, part in parts.items()}
+
+    def losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        image = batch["image"].permute(0, 3, 1, 2) * batch["brightness"] / 255
+        guess = self.model(image, batch["words"], batch["state"], Hooks(), batch["hint"])
+        # Labels end where the expert was disturbed. Early actions count most: they are the ones run.
+        weight = batch["actions"].isfinite() * torch.linspace(1.5, 0.5, CHUNK).to(image)[:, None]
+        miss = F.smooth_l1_loss(guess.actions, batch["actions"].nan_to_num(), reduction="none", beta=0.1)
+        off = (guess.waypoint - batch["waypoint"]) / WAYPOINT_UNIT
+        parts = {
+            "actions": 2 * (miss * weight).sum() / weight.sum(),
+            "waypoint": F.smooth_l1_loss(off, torch.zeros_like(off), beta=0.01),
+        }
+        if guess.image_tokens is not None:
+            parts["places"] = self._place_loss(guess.image_tokens, batch["places"], batch["kinds"])
+        return parts
+
+    def _place_loss(self, tokens: Tensor, places: Tensor, kinds: Tensor) -> Tensor:
+        """The tokens around each object learn that it is near, and exactly where."""
+        centres = torch.arange(GRID, device=tokens.device) + 0.5
+        offsets = places[:, None] * GRID - torch.cartesian_prod(centres, centres)[:, None]
+        near = (offsets.abs().amax(-1) < 1).float()  # (batch, token, object)
+        said = self.locator(tokens).float().unflatten(-1, (-1, 3))
+        is_kind = F.one_hot(kinds, said.shape[2]).float()
+        present = (near @ is_kind).float().clamp(max=1)
+        said_offsets = said[..., 1:].gather(2, kinds[:, None, :, None].expand_as(offsets))
+        miss = ((said_offsets - offsets).abs().mean(-1) * near).sum() / near.sum()
+        return 2 * miss + 3 * F.binary_cross_entropy_with_logits(said[..., 0], present)
+
+    def _batch(self, step: int) -> dict[str, Tensor]:
+        random = torch.Generator().manual_seed(derive_seed("mini", self.seed, step))
+        rows = torch.randint(len(self.data["image"]), (BATCH,), generator=random)
+        batch = {name: column.index_select(0, rows) for name, column in self.data.items()}
+        hinted = torch.rand(BATCH, 1, generator=random) < 0.5
+        batch["hint"] = torch.where(hinted, batch["waypoint"], torch.nan)
+        batch["brightness"] = 1 + 0.03 * torch.randn(BATCH, 1, 1, 1, generator=random)
+        return {name: column.to(self.device) for name, column in batch.items()}

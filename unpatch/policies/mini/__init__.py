@@ -1,0 +1,1 @@
+"""`mini`, the small policy that comes with unpatch."""

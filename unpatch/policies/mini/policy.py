@@ -1,0 +1,32 @@
+"""`mini` behind the policy protocol, and its checkpoint file."""
+
+import json
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import safe_open
+from torch import Tensor
+
+from unpatch.policies.mini.model import Mini
+from unpatch.policies.protocol import Hooks, Observation
+
+
+class MiniPolicy:
+    def __init__(self, checkpoint: Path, device: str = "cpu") -> None:
+        with safe_open(checkpoint, "pt") as file:
+            self.model = Mini(**json.loads(file.metadata()["mini"]))
+        self.model.load_state_dict(safetensors.torch.load_file(checkpoint))
+        self.model.to(device).eval().requires_grad_(False)
+
+    def act(self, observation: Observation, hooks: Hooks) -> Tensor:
+        return self.estimate(observation, hooks).clamp(-1, 1)
+
+    def estimate(self, observation: Observation, hooks: Hooks) -> Tensor:
+        words = self.model.tokenize(observation.instructions)
+        return self.model(observation.images[:, 0], words, observation.state, hooks).actions
+
+
+def checkpoint_bytes(model: Mini) -> bytes:
+    arguments = {"vocabulary": list(model.word_ids), "blind": model.visual_encoder is None}
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    return safetensors.torch.save(tensors, {"mini": json.dumps(arguments)})

@@ -1,0 +1,41 @@
+"""What the rest of unpatch needs from a policy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A batch of what the robot senses. No row's result may depend on another row."""
+
+    images: Tensor  # (batch, camera, 3, size, size), float in [0, 1], upright
+    state: Tensor  # (batch, 8): hand position, rotation vector, two finger positions
+    instructions: Sequence[str]
+    noise_seeds: Sequence[int]  # the only source of randomness that a policy may use
+
+
+class Hooks:
+    """Reads or edits a forward pass. This base class changes nothing."""
+
+    def tokens(self, tokens: Tensor) -> Tensor:
+        """The visual encoder's output: (batch, camera, token, width)."""
+        return tokens
+
+    def residual(self, layer: int, hidden: Tensor, valid: Tensor) -> Tensor:
+        """Prefix block `layer`'s output (batch, token, width). `valid` is False on padding."""
+        return hidden
+
+
+class Policy(Protocol):
+    @property
+    def model(self) -> nn.Module:
+        """All the weights."""
+
+    def act(self, observation: Observation, hooks: Hooks) -> Tensor:
+        """The next actions in LIBERO's units: (batch, chunk, 7)."""
+
+    def estimate(self, observation: Observation, hooks: Hooks) -> Tensor:
+        """Actions normalised to ±1, cheaply and with gradients to the pixels, for attacks."""
