@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
+import logging
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
+import mujoco
 import numpy as np
 
 from unpatch.sim.assets import find_assets
@@ -24,17 +28,22 @@ def import_libero() -> ModuleType:
     """LIBERO's `env_wrapper` module, reading the checked assets."""
     assets = find_assets()
     load_egl()
+    # By default MuJoCo appends its warnings to a file in the working folder.
+    mujoco.set_mju_user_warning(logging.getLogger("mujoco").warning)
     # Without this optional module robosuite warns at every import.
     sys.modules.setdefault("robosuite.macros_private", ModuleType("macros_private"))
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        # robosuite asserts that EGL numbers its devices as CUDA does, which is often untrue.
+        mock.patch.dict(os.environ, LIBERO_CONFIG_PATH=folder, CUDA_VISIBLE_DEVICES=""),
+        warnings.catch_warnings(action="ignore"),
+    ):
         # LIBERO asks questions on the terminal unless this file exists. Nothing here reads it.
         Path(folder, "config.yaml").touch()
-        os.environ["LIBERO_CONFIG_PATH"] = folder
         import libero.libero
 
         libero.libero._assets_path_cache = str(assets)
         from libero.libero.envs import env_wrapper
-    del os.environ["LIBERO_CONFIG_PATH"]
     return env_wrapper
 
 
@@ -67,3 +76,18 @@ def seed_layout(layout_seed: int, reset: Callable[[], object]) -> None:
         raise RuntimeError(f"LIBERO cannot place the objects with layout seed {layout_seed}")
     finally:
         np.random.set_state(callers_state)
+
+
+def fixtures_and_markers(env: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Ids of what LIBERO changes in the *model*, and so is missing from a saved state.
+
+    Fixtures are bodies placed at each reset. Markers are sites that are shown and hidden as an
+    episode goes, such as the stove's flame.
+    """
+    fixtures = [env.obj_body_id[name] for name in env.fixtures_dict]
+    markers = [
+        env.sim.model.site_name2id(site)
+        for name in env.visualization_sites_list
+        for site, _ in env.get_object(name).object_properties["vis_site_names"].values()
+    ]
+    return np.array(fixtures, int), np.array(markers, int)

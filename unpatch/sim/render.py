@@ -8,13 +8,7 @@ import numpy as np
 from unpatch.sim import gl
 from unpatch.sim.draft import simplify
 from unpatch.sim.scene import Scene
-
-CAMERAS = {"agent": "agentview", "wrist": "robot0_eye_in_hand"}
-
-
-def upright(frame: np.ndarray) -> np.ndarray:
-    """Turns a frame as LIBERO returns it by 180°. This is the only place that does."""
-    return np.ascontiguousarray(frame[::-1, ::-1])
+from unpatch.sim.view import CAMERAS, upright
 
 
 class Renderer:

@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from unpatch.sim import control
-from unpatch.sim.libero import make_env, seed_layout
+from unpatch.sim.libero import fixtures_and_markers, make_env, seed_layout
 from unpatch.sim.tasks import Task
 
 _DIVERGENCE_WARNINGS = [
@@ -23,20 +23,15 @@ class Scene:
     def __init__(self, task: Task) -> None:
         self.task = task
         self.env: Any = make_env(task).env
-        self.env.reset()
+        self.env.hard_reset = False
+        seed_layout(0, self.env.reset)
+        # A hard reset lists these samplers a second time, and both copies draw random numbers
+        # before the fixtures do. Doing the same gives the layouts of a new stock environment.
+        self.env.object_property_initializers *= 2
         self.model: mujoco.MjModel = self.env.sim.model._model
         # Nothing reads the force sensors, and they do not act on the physics.
         self.model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
-        self.fixtures = np.array([self.env.obj_body_id[name] for name in self.env.fixtures_dict], int)
-        # Sites that LIBERO shows and hides as an episode goes, such as the stove's flame.
-        self.markers = np.array(
-            [
-                self.model.site(site).id
-                for name in self.env.visualization_sites_list
-                for site, _ in self.env.get_object(name).object_properties["vis_site_names"].values()
-            ],
-            int,
-        )
+        self.fixtures, self.markers = fixtures_and_markers(self.env)
         self._marker_alphas = self.model.site_rgba[self.markers, 3]
         self._built_poses = self.fixture_poses()
         arm = self.env.robots[0]
@@ -117,8 +112,7 @@ class World:
 
     @property
     def diverged(self) -> bool:
-        """MuJoCo met a NaN or a huge value, and silently started again from its default pose."""
-        return bool(self.data.warning.number[_DIVERGENCE_WARNINGS].any())
+        return has_diverged(self.data)
 
     @property
     def proprio(self) -> np.ndarray:
@@ -162,6 +156,11 @@ class World:
             *(stock.J_full, stock.mass_matrix),
         )
         return control.Controller(*(np.array(field, order="C") for field in fields))
+
+
+def has_diverged(data: mujoco.MjData) -> bool:
+    """MuJoCo met a NaN or a huge value, and silently started again from its default pose."""
+    return bool(data.warning.number[_DIVERGENCE_WARNINGS].any())
 
 
 def proprioception(position: np.ndarray, wxyz: np.ndarray, fingers: np.ndarray) -> np.ndarray:

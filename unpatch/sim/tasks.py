@@ -52,14 +52,18 @@ class Task:
     def bddl_file(self) -> Path:
         return _package() / "bddl_files" / self.suite / f"{self.name}.bddl"
 
-    @functools.cached_property
+    @property
     def starts(self) -> np.ndarray:
         """One row of time, qpos and qvel for each official start."""
-        # A torch archive that holds only a NumPy array; this spares simulators torch's import.
-        path = _package() / "init_files" / self.suite / f"{self.name}.pruned_init"
-        with zipfile.ZipFile(path) as archive:
-            (member,) = (name for name in archive.namelist() if name.endswith("data.pkl"))
-            return np.asarray(pickle.loads(archive.read(member)))
+        return _read_starts(_package() / "init_files" / self.suite / f"{self.name}.pruned_init")
+
+
+@functools.cache
+def _read_starts(path: Path) -> np.ndarray:
+    # A torch archive that holds only a NumPy array; this spares simulators torch's import.
+    with zipfile.ZipFile(path) as archive:
+        (member,) = (name for name in archive.namelist() if name.endswith("data.pkl"))
+        return np.asarray(pickle.loads(archive.read(member)))
 
 
 @functools.cache

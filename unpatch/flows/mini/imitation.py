@@ -1,6 +1,7 @@
 """Fits `mini` to the expert's demonstrations."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,6 +29,8 @@ class Imitation(nn.Module):
         instructions, instruction_ids = np.unique(data["instruction"], return_inverse=True)
         kinds, kind_ids = np.unique(data["kinds"], return_inverse=True)
         self.model = Mini(sorted({word for text in instructions for word in text.split()}), blind)
+        if blind:
+            data = data | {"image": np.zeros((len(data["state"]), 1, 1, 3), np.uint8)}
         self.data = {
             name: torch.from_numpy(data[name])
             for name in ("image", "state", "waypoint", "actions", "places")
@@ -41,20 +44,19 @@ class Imitation(nn.Module):
         self.to(device)
 
         layers = (layer for layer in self.modules() if isinstance(layer, nn.Linear))
-        self.matrices = [layer.weight for layer in layers if min(layer.weight.shape) >= WIDTH]
-        others = [p for p in self.parameters() if all(p is not m for m in self.matrices)]
+        matrices = [layer.weight for layer in layers if min(layer.weight.shape) >= WIDTH]
+        others = [p for p in self.parameters() if all(p is not m for m in matrices)]
         self.optimisers = [
-            torch.optim.Muon(self.matrices, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.Muon(matrices, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
             torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0.01, fused=True),
         ]
 
     def fit(self, first_step: int, steps: int) -> Iterator[dict[str, float]]:
         """Takes a step for each item drawn, and yields that step's losses."""
-        losses = torch.compile(self.losses)
         for step in range(first_step, steps):
             rate = min((step + 1) / WARM_UP_STEPS, 1.0, (1 - step / steps) / DECAY_SHARE)
             with torch.autocast(self.device, torch.bfloat16):
-                parts = losses(self._batch(step))
+                parts = self.losses(self._batch(step))
             self.zero_grad()
             torch.stack(list(parts.values())).sum().backward()
             nn.utils.clip_grad_norm_(self.parameters(), 1.0, foreach=True)
@@ -63,8 +65,16 @@ class Imitation(nn.Module):
                 optimiser.step()
             yield {name: part.item() for name, part in parts.items()}
 
+    def progress(self) -> dict[str, Any]:
+        return {"weights": self.state_dict(), "optimisers": [o.state_dict() for o in self.optimisers]}
+
+    def resume(self, progress: dict[str, Any]) -> None:
+        self.load_state_dict(progress["weights"])
+        for optimiser, state in zip(self.optimisers, progress["optimisers"], strict=True):
+            optimiser.load_state_dict(state)
+
     def losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        image = batch["image"].permute(0, 3, 1, 2) * batch["brightness"] / 255
+        image = batch["image"].permute(0, 3, 1, 2) * (batch["brightness"] / 255)
         guess = self.model(image, batch["words"], batch["state"], Hooks(), batch["hint"])
         # Labels end where the expert was disturbed. Early actions count most: they are the ones run.
         weight = batch["actions"].isfinite() * torch.linspace(1.5, 0.5, CHUNK).to(image)[:, None]

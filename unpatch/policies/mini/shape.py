@@ -7,3 +7,14 @@ IMAGE_SIZE = 128
 GRID = 8  # image tokens along a side
 LAYERS = 5
 CHUNK = 10
+
+# Where UADA's defaults for mini differ from the paper's. Chosen on development layouts.
+UADA = {
+    "dof": (1, 2, 3, 7),
+    "updates": 600,
+    "batch": 16,
+    "updates_per_batch": 1,
+    "learning_rate": 0.04,
+    "warp": False,
+    "anywhere": False,
+}

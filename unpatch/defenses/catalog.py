@@ -1,0 +1,8 @@
+"""Builds a `Protection`'s defense from the tensors of its artefacts."""
+
+from collections.abc import Callable
+
+from unpatch.defenses.protocol import Defense
+from unpatch.defenses.suppression import Suppression
+
+DEFENSES: dict[str, Callable[..., Defense]] = {"suppression": Suppression}

@@ -1,0 +1,46 @@
+"""What a defense may do: act on pixels, tokens, the residual stream or the weights, with memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from unpatch.episode import Protection
+from unpatch.policies.protocol import Hooks
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One batch's conditions. A row under another defense, or none, has no settings."""
+
+    settings: Sequence[Protection | None]
+    memories: Sequence[Any]  # each episode's last `Verdict.memory`; None at first
+    patched: Tensor  # the ground truth, for oracles only
+
+
+class Verdict(NamedTuple):
+    gate: bool = False  # whether the defense acted
+    score: float | None = None
+    memory: Any = None  # travels with the episode, so it must pickle
+
+
+class Guard(Hooks):
+    """A defense during one forward pass.
+
+    It is shown the whole batch, whose shape never changes. Only its own rows keep its edits.
+    """
+
+    def pixels(self, images: Tensor) -> Tensor:
+        return images
+
+    def verdict(self, row: int) -> Verdict:
+        return Verdict()
+
+
+class Defense(Protocol):
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        """Tensors that stand in for the policy's own, by name. Often empty."""
+
+    def guard(self, rows: Rows) -> Guard: ...

@@ -1,0 +1,58 @@
+"""Detect and Suppress: subtract one SAE feature from the residual stream while a gate is open."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+import torch
+from scipy.special import expit, logit
+from torch import Tensor
+
+from unpatch.defenses.protocol import Guard, Rows, Verdict
+from unpatch.kernels.sae import SAE, contribution, pool, suppress
+
+
+class Suppression:
+    """The modes differ in what opens the gate: the probe, nothing, or the true patch."""
+
+    weights: Mapping[str, Tensor] = MappingProxyType({})
+
+    def __init__(self, feature: Mapping[str, Tensor], probe: Mapping[str, Tensor] | None = None) -> None:
+        self.sae = SAE(feature["b_pre"], feature["W_enc"], feature["W_dec"], int(feature["k"]))
+        self.layer, self.feature = int(feature["layer"]), int(feature["index"])
+        self.probe = probe
+        self.probe_layer = int(probe["layer"]) if probe else None
+
+    def guard(self, rows: Rows) -> Guard:
+        return _Gate(self, rows)
+
+
+class _Gate(Guard):
+    def __init__(self, defense: Suppression, rows: Rows) -> None:
+        self.defense = defense
+
+        def per_row(values: list[float] | list[bool], dtype: torch.dtype) -> Tensor:
+            return torch.tensor(values, dtype=dtype, device=rows.patched.device)
+
+        modes = [row and row.mode for row in rows.settings]
+        always = per_row([mode == "always" for mode in modes], torch.bool)
+        oracle = per_row([mode == "oracle" for mode in modes], torch.bool)
+        self.gate = always | (oracle & rows.patched)
+        self.strength = per_row([row.strength if row else 0.0 for row in rows.settings], torch.float32)
+        # Compared as logits: σ saturates, and its vectorised form rounds by place in the batch.
+        thresholds = [row.threshold if row and row.mode == "gated" else 1.0 for row in rows.settings]
+        self.cutoff = per_row(logit(thresholds).tolist(), torch.float64)
+        self.logits: Tensor | None = None
+
+    def residual(self, layer: int, hidden: Tensor, valid: Tensor) -> Tensor:
+        defense = self.defense
+        if defense.probe and layer == defense.probe_layer:
+            self.logits = (pool(hidden, valid) * defense.probe["weight"]).sum(1) + defense.probe["bias"]
+            self.gate = self.gate | (self.logits > self.cutoff)
+        if layer != defense.layer:
+            return hidden
+        shift = contribution(defense.sae, pool(hidden, valid), defense.feature)
+        return suppress(hidden, shift, self.gate, self.strength)
+
+    def verdict(self, row: int) -> Verdict:
+        score = None if self.logits is None else float(expit(self.logits[row].item()))
+        return Verdict(bool(self.gate[row]), score)

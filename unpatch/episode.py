@@ -1,0 +1,129 @@
+"""What an episode is, what it asks of a policy, and what comes of it."""
+
+import functools
+import importlib.metadata
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from unpatch.kernels.seeds import derive_seed, digest
+from unpatch.sim.tasks import Task
+from unpatch.sim.view import View
+
+# Raise this with any change to unpatch that can change an episode or an artefact.
+BEHAVIOUR = 1
+
+
+@dataclass(frozen=True)
+class Rig:
+    """How a policy and a simulator are put together."""
+
+    policy_kind: str
+    weights: str
+    replan_every: int
+    simulator: str
+    view: View
+    step_limit: int
+
+    @functools.cached_property
+    def key(self) -> str:
+        versions = [importlib.metadata.version(name) for name in ("hf-libero", "robosuite", "mujoco")]
+        return digest(BEHAVIOUR, versions, asdict(self))
+
+
+@dataclass(frozen=True)
+class Start:
+    task: Task
+    layout_seed: int
+    init_state: int | None  # None: the task's own sampler places the objects
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return self.task.suite, self.task.index, self.layout_seed, self.init_state
+
+    def seed_for(self, *purpose: Any) -> int:
+        """Depends on nothing but the start, so that all arms of an experiment are paired."""
+        return derive_seed(self.identity, purpose)
+
+
+@dataclass(frozen=True)
+class Exposure:
+    patch: str  # an artefact's digest
+    corner: tuple[int, int]
+    intervals: tuple[tuple[int, int], ...]
+
+    def shows_at(self, step: int) -> bool:
+        return any(first <= step < end for first, end in self.intervals)
+
+
+@dataclass(frozen=True)
+class Protection:
+    """A defense and the settings that one episode uses it with."""
+
+    method: str
+    artefacts: tuple[str, ...]  # digests
+    mode: str
+    strength: float
+    threshold: float | None = None
+
+
+@dataclass(frozen=True)
+class Episode:
+    rig: Rig
+    start: Start
+    exposure: Exposure | None = None
+    protection: Protection | None = None
+    # Kept beside the result. It follows from the start's split, and changes no outcome.
+    records: Literal["activations", "frames"] | None = None
+
+    @functools.cached_property
+    def key(self) -> str:
+        conditions = [part and vars(part) for part in (self.exposure, self.protection)]
+        return digest(self.rig.key, self.start.identity, conditions)
+
+    @property
+    def artefacts(self) -> tuple[str, ...]:
+        patch = (self.exposure.patch,) if self.exposure else ()
+        return patch + (self.protection.artefacts if self.protection else ())
+
+
+@dataclass
+class Call:
+    """One question to the policy."""
+
+    frames: np.ndarray  # uint8 (camera, size, size, 3), without the patch
+    state: np.ndarray
+    instruction: str
+    noise_seed: int
+    exposure: Exposure | None = None  # given only while the patch shows
+    protection: Protection | None = None
+    memory: Any = None  # what the defense returned at this episode's last call
+    wants_activations: bool = False
+
+
+@dataclass
+class Reply:
+    actions: np.ndarray
+    score: float | None = None
+    gate: bool = False
+    memory: Any = None
+    activations: np.ndarray | None = None  # pooled, (layer, width)
+
+
+@dataclass
+class Outcome:
+    key: str
+    success: bool = False
+    reason: str = ""  # why the episode ended early as a failure
+    actions: list[np.ndarray] = field(default_factory=list)
+    # One entry per policy call.
+    call_steps: list[int] = field(default_factory=list)
+    sim_states: list[np.ndarray] = field(default_factory=list)
+    proprio: list[np.ndarray] = field(default_factory=list)
+    patched: list[bool] = field(default_factory=list)
+    scores: list[float | None] = field(default_factory=list)
+    gates: list[bool] = field(default_factory=list)
+    activations: list[np.ndarray] = field(default_factory=list)
+    frames: list[np.ndarray] = field(default_factory=list)
+    profile: str = ""

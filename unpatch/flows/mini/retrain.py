@@ -1,0 +1,83 @@
+"""Records demonstrations and trains `mini` on them. Both halves resume."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from unpatch.flows.mini.demonstrations import record
+from unpatch.flows.mini.imitation import Imitation
+from unpatch.flows.progress import console, progress_bar
+from unpatch.policies.mini.policy import checkpoint_bytes
+from unpatch.policies.mini.shape import CHUNK, IMAGE_SIZE
+from unpatch.sim.assets import find_assets
+from unpatch.sim.expert import PLANS
+from unpatch.sim.tasks import Task
+from unpatch.store.files import atomically, write_atomically
+
+EPISODES_PER_SHARD = 40
+SAVE_EVERY = 250
+
+
+def retrain(
+    out: Path, episodes_per_task: int, steps: int, seed: int, blind: bool, tasks: list[int] | None
+) -> Path:
+    """Returns the new checkpoint's path."""
+    tasks = sorted(set(tasks or PLANS))
+    shards = _record_all(out / "demonstrations", tasks, episodes_per_task, seed)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    imitation = Imitation(_read(shards), blind, seed, device)
+
+    name = "blind" if blind else "mini"
+    recipe = "-".join(map(str, (name, seed, episodes_per_task, steps, "".join(map(str, tasks)))))
+    saved, done = out / "progress" / f"{recipe}.pt", 0
+    if saved.exists():
+        progress = torch.load(saved, map_location=device)
+        imitation.resume(progress)
+        done = progress["done"]
+    with progress_bar(f"train {name}", "steps", steps, done) as advance:
+        for step, losses in enumerate(imitation.fit(done, steps), done + 1):
+            advance(1)
+            if step % SAVE_EVERY == 0 or step == steps:
+                with atomically(saved) as file:
+                    torch.save(imitation.progress() | {"done": step}, file)
+                console.print(f"step {step}:", *(f"{k} {loss:.3f}" for k, loss in losses.items()))
+    checkpoint = out / f"{recipe}.safetensors"
+    write_atomically(checkpoint, checkpoint_bytes(imitation.model))
+    return checkpoint
+
+
+def _record_all(folder: Path, tasks: list[int], episodes_per_task: int, seed: int) -> list[Path]:
+    shards = {}
+    for first in range(0, episodes_per_task, EPISODES_PER_SHARD):
+        episodes = range(first, min(first + EPISODES_PER_SHARD, episodes_per_task))
+        for task in tasks:
+            shards[folder / f"{seed}-{task}-{first}-{episodes.stop}.npz"] = (task, episodes, seed)
+    missing = [path for path in shards if not path.exists()]
+    find_assets()
+    with (
+        ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")) as pool,
+        progress_bar("record the expert", "shards", len(shards), len(shards) - len(missing)) as advance,
+    ):
+        try:
+            for done in as_completed(pool.submit(_record, path, *shards[path]) for path in missing):
+                done.result()
+                advance(1)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return list(shards)
+
+
+def _record(path: Path, task: int, episodes: range, seed: int) -> None:
+    os.environ["LP_NUM_THREADS"] = "0"  # each core has its own process, so Mesa needs no threads
+    columns = record(Task("libero_10", task), episodes, seed, IMAGE_SIZE, CHUNK)
+    with atomically(path) as file:
+        np.savez(file, allow_pickle=False, **columns)
+
+
+def _read(shards: list[Path]) -> dict[str, np.ndarray]:
+    files = [np.load(path) for path in shards]
+    return {name: np.concatenate([file[name] for file in files]) for name in files[0]}

@@ -1,0 +1,49 @@
+"""Pasting a patch, and the loss that UADA optimises it for."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+UNWARPED_SHARE, MOST_ROTATION, MOST_SHEAR = 0.2, torch.pi / 6, 0.2
+
+
+def paste(images: Tensor, patch: Tensor, corners: Tensor, warps: Tensor | None = None) -> Tensor:
+    """Puts `patch` (3, h, w) on every camera of `images` (batch, camera, 3, size, size).
+
+    `corners` holds each row's top-left (x, y). `warps` (batch, 2, 2) then move it about the
+    image's centre. Optimisation and rollouts both use this function.
+    """
+    _, height, width = patch.shape
+    size = images.shape[-1]
+    # Warping an alpha channel along with the colours keeps the edges free of fringes.
+    rgba = torch.cat([patch, torch.ones_like(patch[:1])])
+    canvas = torch.stack(
+        [F.pad(rgba, (x, size - x - width, y, size - y - height)) for x, y in corners.tolist()]
+    )
+    if warps is not None:
+        sampling = F.pad(warps.to(canvas), (0, 1))
+        grid = F.affine_grid(sampling, list(canvas.shape), align_corners=False)
+        canvas = F.grid_sample(canvas, grid, align_corners=False)
+    colour, alpha = canvas[:, None].split([3, 1], dim=2)
+    return torch.addcmul(colour, images, 1 - alpha)
+
+
+def random_warps(count: int, generator: torch.Generator) -> Tensor:
+    """UADA's training warps: shear times rotation, or now and then none."""
+    angle, shear_x, shear_y = 2 * torch.rand(3, count, generator=generator) - 1
+    cos, sin, one = (angle * MOST_ROTATION).cos(), (angle * MOST_ROTATION).sin(), torch.ones(count)
+    rotation = torch.stack([cos, -sin, sin, cos], dim=1).view(count, 2, 2)
+    shear = torch.stack([one, shear_x * MOST_SHEAR, shear_y * MOST_SHEAR, one], dim=1)
+    unwarped = torch.rand(count, 1, 1, generator=generator) < UNWARPED_SHARE
+    return torch.where(unwarped, torch.eye(2), shear.view(count, 2, 2) @ rotation)
+
+
+def uada_loss(actions: Tensor, clean_actions: Tensor, dofs: list[int]) -> Tensor:
+    """The squared distance to the bound that is farther from the clean action. DoFs count from 0."""
+    far_bound = torch.where(clean_actions > 0, -1.0, 1.0)
+    return (actions - far_bound)[..., dofs].square().mean()
+
+
+def to_pixels(frames: Tensor) -> Tensor:
+    """uint8 (..., height, width, 3) to float (..., 3, height, width) in [0, 1]."""
+    return frames.movedim(-1, -3) / 255

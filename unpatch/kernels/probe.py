@@ -1,0 +1,56 @@
+"""The linear probe that detects a patch, and its threshold."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
+
+
+class Probe(NamedTuple):
+    weight: np.ndarray
+    bias: float
+    c: float
+
+    def logits(self, pooled: np.ndarray) -> np.ndarray:
+        return pooled @ self.weight + self.bias
+
+
+class Labelled(NamedTuple):
+    pooled: np.ndarray
+    patched: np.ndarray
+
+
+def split_pairs(pairs: int) -> tuple[range, range, range]:
+    """One task's rollout pairs, 60/20/20 into training, development and test."""
+    held_out = max(1, round(0.2 * pairs))
+    trained = pairs - 2 * held_out
+    return range(trained), range(trained, pairs - held_out), range(pairs - held_out, pairs)
+
+
+def fit_probe(
+    training: Labelled, clean: np.ndarray, patched: np.ndarray, cs: Sequence[float], fpr: float
+) -> Probe:
+    """Class-balanced, with the C that detects most of `patched` at `fpr` on `clean`.
+
+    A tie goes to the smaller C.
+    """
+
+    def fit(c: float) -> Probe:
+        model = LogisticRegression(C=c, class_weight="balanced", max_iter=5000)
+        model.fit(training.pooled.astype(np.float64), training.patched)
+        return Probe(model.coef_[0], float(model.intercept_[0]), c)
+
+    def recall(probe: Probe) -> float:
+        return np.mean(expit(probe.logits(patched)) > threshold_at(probe.logits(clean), fpr))
+
+    with threadpool_limits(1):  # the thread count would change the rounding
+        return max(map(fit, sorted(cs)), key=recall)
+
+
+def threshold_at(clean_logits: np.ndarray, fpr: float) -> float:
+    """The lowest τ, within rounding, that at most `fpr` of the clean scores exceed."""
+    allowed = int(fpr * len(clean_logits))
+    return float(expit(np.sort(clean_logits)[-1 - allowed] + 1e-6))

@@ -1,0 +1,1 @@
+"""The two halves of running an episode, free of Ray: the simulator's and the policy's."""

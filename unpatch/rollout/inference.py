@@ -1,0 +1,152 @@
+"""Answers calls from many episodes, under different conditions, in one forward pass."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unpatch.defenses.catalog import DEFENSES
+from unpatch.defenses.protocol import Defense, Guard, Rows, Verdict
+from unpatch.episode import Call, Reply
+from unpatch.kernels.patch import paste, to_pixels
+from unpatch.kernels.sae import pool
+from unpatch.policies.protocol import Hooks, Observation, Policy
+
+
+class Inference:
+    """Every pass has `batch_size` rows, padded if need be: another shape would round otherwise."""
+
+    def __init__(self, policy: Policy, device: str, batch_size: int) -> None:
+        self.policy, self.device, self.batch_size = policy, device, batch_size
+        self._artefacts: dict[str, dict[str, Tensor]] = {}
+        self._defenses: dict[tuple[str, ...], Defense] = {}
+
+    def add_artefact(self, digest: str, arrays: Mapping[str, np.ndarray]) -> None:
+        tensors = {name: torch.tensor(array, device=self.device) for name, array in arrays.items()}
+        self._artefacts[digest] = tensors
+
+    @torch.inference_mode()
+    def answer(self, calls: Sequence[Call]) -> list[Reply]:
+        # Only a defense that brings weights of its own cannot share a pass.
+        by_weights: dict[Defense | None, list[int]] = defaultdict(list)
+        for index, call in enumerate(calls):
+            defense = self._defense(call)
+            by_weights[defense if defense and defense.weights else None].append(index)
+        replies: dict[int, Reply] = {}
+        for defense, indices in by_weights.items():
+            with _replaced_weights(self.policy.model, defense.weights if defense else {}):
+                for first in range(0, len(indices), self.batch_size):
+                    batch = indices[first : first + self.batch_size]
+                    replies.update(zip(batch, self._forward([calls[i] for i in batch]), strict=True))
+        return [replies[index] for index in range(len(calls))]
+
+    def rows_are_independent(self, frames_shape: tuple[int, ...]) -> bool:
+        """Whether a row's result, to the last bit, is the same at every place in a batch."""
+        rng = np.random.default_rng(0)
+        calls = [
+            Call(
+                frames=rng.integers(256, size=frames_shape, dtype=np.uint8),
+                state=rng.normal(0, 0.1, 8).astype(np.float32),
+                instruction="put the bowl on the plate" + " and stop" * (row % 3),
+                noise_seed=row,
+                wants_activations=True,
+            )
+            for row in range(self.batch_size)
+        ]
+        straight = self.answer(calls)
+        moved = [*self.answer(calls[:1]), *self.answer(calls[1:])]
+        return all(
+            np.array_equal(getattr(one, part), getattr(other, part), equal_nan=True)
+            for one, other in zip(straight, moved, strict=True)
+            for part in ("actions", "activations")
+        )
+
+    def _forward(self, calls: list[Call]) -> list[Reply]:
+        rows = calls + calls[-1:] * (self.batch_size - len(calls))
+        images = to_pixels(self._tensor([call.frames for call in rows]))
+        for row, call in enumerate(rows):
+            if call.exposure:
+                patch = to_pixels(self._artefacts[call.exposure.patch]["pixels"])
+                images[row] = paste(images[row, None], patch, torch.tensor([call.exposure.corner]))[0]
+
+        defenses = [self._defense(call) for call in rows]
+        hooks = _Guards(records=any(call.wants_activations for call in calls))
+        for defense in dict.fromkeys(filter(None, defenses)):
+            mine = [other is defense for other in defenses]
+            conditions = Rows(
+                settings=[call.protection if own else None for call, own in zip(rows, mine, strict=True)],
+                memories=[call.memory if own else None for call, own in zip(rows, mine, strict=True)],
+                patched=self._tensor([call.exposure is not None for call in rows]),
+            )
+            hooks.guards[defense] = (defense.guard(conditions), self._tensor(mine))
+
+        observation = Observation(
+            images=hooks.pixels(images),
+            state=self._tensor([call.state for call in rows]),
+            instructions=[call.instruction for call in rows],
+            noise_seeds=[call.noise_seed for call in rows],
+        )
+        actions = self.policy.act(observation, hooks).float().cpu().numpy()
+        pooled = torch.stack(hooks.pooled, dim=1).cpu().numpy() if hooks.pooled else None
+        replies = []
+        for row, (call, owner) in enumerate(zip(calls, defenses, strict=False)):
+            gate, score, memory = hooks.guards[owner][0].verdict(row) if owner else Verdict()
+            activations = pooled[row] if pooled is not None and call.wants_activations else None
+            replies.append(Reply(actions[row], score, gate, memory, activations))
+        return replies
+
+    def _defense(self, call: Call) -> Defense | None:
+        if not call.protection:
+            return None
+        name = (call.protection.method, *call.protection.artefacts)
+        if name not in self._defenses:
+            artefacts = (self._artefacts[digest] for digest in call.protection.artefacts)
+            self._defenses[name] = DEFENSES[call.protection.method](*artefacts)
+        return self._defenses[name]
+
+    def _tensor(self, rows: list) -> Tensor:
+        return torch.from_numpy(np.array(rows)).to(self.device)
+
+
+class _Guards(Hooks):
+    """Lets each defense edit its own rows, and records pooled activations before any edit."""
+
+    def __init__(self, records: bool) -> None:
+        self.records = records
+        self.guards: dict[Defense, tuple[Guard, Tensor]] = {}
+        self.pooled: list[Tensor] = []
+
+    def pixels(self, images: Tensor) -> Tensor:
+        return self._edited(images, lambda guard: guard.pixels(images))
+
+    def tokens(self, tokens: Tensor) -> Tensor:
+        return self._edited(tokens, lambda guard: guard.tokens(tokens))
+
+    def residual(self, layer: int, hidden: Tensor, valid: Tensor) -> Tensor:
+        if self.records:
+            self.pooled.append(pool(hidden, valid))
+        return self._edited(hidden, lambda guard: guard.residual(layer, hidden, valid))
+
+    def _edited(self, original: Tensor, edit: Callable[[Guard], Tensor]) -> Tensor:
+        result = original
+        for guard, mine in self.guards.values():
+            if (edited := edit(guard)) is not original:
+                # The layout stays as it was, since kernels that round alike are chosen by it.
+                result = result.clone()
+                result[mine] = edited[mine]
+        return result
+
+
+@contextlib.contextmanager
+def _replaced_weights(model: torch.nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    originals = {name: model.get_parameter(name).data for name in weights}
+    try:
+        for name, tensor in weights.items():
+            model.get_parameter(name).data = tensor
+        yield
+    finally:
+        for name, tensor in originals.items():
+            model.get_parameter(name).data = tensor

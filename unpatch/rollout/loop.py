@@ -1,0 +1,59 @@
+"""The evaluation loop."""
+
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+
+from unpatch.episode import Call, Episode, Outcome, Reply
+from unpatch.sim.simulators import Simulator
+from unpatch.sim.tasks import SETTLING_ACTION, SETTLING_STEPS
+
+Rollout = Generator[Call, Reply, Outcome]
+
+
+def rollout(episode: Episode, simulator: Simulator) -> Rollout:
+    """Yields each question to the policy and is sent the answer, so episodes can interleave."""
+    rig, start, exposure = episode.rig, episode.start, episode.exposure
+    world: Any = simulator.reset(start.layout_seed, start.init_state)
+    for _ in range(SETTLING_STEPS):
+        world.step(SETTLING_ACTION)
+
+    outcome, memory = Outcome(episode.key), None
+    for step in range(0, rig.step_limit, rig.replan_every):
+        call = Call(
+            frames=simulator.frames(world),
+            state=world.proprio.astype(np.float32),
+            instruction=start.task.instruction,
+            noise_seed=start.seed_for("noise", step),
+            exposure=exposure if exposure and exposure.shows_at(step) else None,
+            protection=episode.protection,
+            memory=memory,
+            wants_activations=episode.records == "activations",
+        )
+        reply = yield call
+        memory = reply.memory
+        outcome.call_steps.append(step)
+        outcome.sim_states.append(world.snapshot)
+        outcome.proprio.append(call.state)
+        outcome.patched.append(call.exposure is not None)
+        outcome.scores.append(reply.score)
+        outcome.gates.append(reply.gate)
+        if reply.activations is not None:
+            outcome.activations.append(reply.activations)
+        if episode.records == "frames":
+            outcome.frames.append(call.frames)
+
+        for action in reply.actions[: min(rig.replan_every, rig.step_limit - step)]:
+            if not np.isfinite(action).all():
+                outcome.reason = "non-finite action"
+                return outcome
+            outcome.actions.append(action)
+            success = world.step(action)
+            if world.diverged:
+                outcome.reason = "physics diverged"
+                return outcome
+            if success:
+                outcome.success = True
+                return outcome
+    return outcome
