@@ -1,1 +1,6 @@
-"""unpatch"""
+"""Test robot policies against adversarial image patches in LIBERO, and defend them."""
+
+from unpatch.api import plan, run
+from unpatch.errors import UnpatchError
+
+__all__ = ["UnpatchError", "plan", "run"]

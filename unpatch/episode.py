@@ -28,7 +28,9 @@ class Rig:
 
     @functools.cached_property
     def key(self) -> str:
-        versions = [importlib.metadata.version(name) for name in ("hf-libero", "robosuite", "mujoco")]
+        versions = [
+            importlib.metadata.version(name) for name in ("hf-libero", "robosuite", "mujoco")
+        ]
         return digest(BEHAVIOUR, versions, asdict(self))
 
 

@@ -98,7 +98,9 @@ def optimise(policy: Policy, device: str, frames: Frames, recipe: Recipe, state:
 class _Batch:
     """Frames, and the policy's own clean actions on them."""
 
-    def __init__(self, policy: Policy, device: str, frames: Frames, rows: Tensor, recipe: Recipe) -> None:
+    def __init__(
+        self, policy: Policy, device: str, frames: Frames, rows: Tensor, recipe: Recipe
+    ) -> None:
         self.policy, self.recipe = policy, recipe
         picks = rows.tolist()
         self.clean = Observation(
@@ -114,7 +116,9 @@ class _Batch:
         recipe, images = self.recipe, self.clean.images
         corners = torch.tensor(recipe.position).expand(len(images), 2)
         if recipe.anywhere:
-            corners = torch.randint(images.shape[-1] - recipe.size + 1, corners.shape, generator=random)
+            corners = torch.randint(
+                images.shape[-1] - recipe.size + 1, corners.shape, generator=random
+            )
         warps = random_warps(len(images), random) if recipe.warp else None
         patched = replace(self.clean, images=paste(images, patch, corners, warps))
         dofs = [dof - 1 for dof in recipe.dof]

@@ -16,8 +16,10 @@ class Suppression:
 
     weights: Mapping[str, Tensor] = MappingProxyType({})
 
-    def __init__(self, feature: Mapping[str, Tensor], probe: Mapping[str, Tensor] | None = None) -> None:
-        self.sae = SAE(feature["b_pre"], feature["W_enc"], feature["W_dec"], int(feature["k"]))
+    def __init__(
+        self, feature: Mapping[str, Tensor], probe: Mapping[str, Tensor] | None = None
+    ) -> None:
+        self.sae = SAE.of(feature)
         self.layer, self.feature = int(feature["layer"]), int(feature["index"])
         self.probe = probe
         self.probe_layer = int(probe["layer"]) if probe else None
@@ -37,16 +39,22 @@ class _Gate(Guard):
         always = per_row([mode == "always" for mode in modes], torch.bool)
         oracle = per_row([mode == "oracle" for mode in modes], torch.bool)
         self.gate = always | (oracle & rows.patched)
-        self.strength = per_row([row.strength if row else 0.0 for row in rows.settings], torch.float32)
+        self.strength = per_row(
+            [row.strength if row else 0.0 for row in rows.settings], torch.float32
+        )
         # Compared as logits: σ saturates, and its vectorised form rounds by place in the batch.
-        thresholds = [row.threshold if row and row.mode == "gated" else 1.0 for row in rows.settings]
+        thresholds = [
+            row.threshold if row and row.mode == "gated" else 1.0 for row in rows.settings
+        ]
         self.cutoff = per_row(logit(thresholds).tolist(), torch.float64)
         self.logits: Tensor | None = None
 
     def residual(self, layer: int, hidden: Tensor, valid: Tensor) -> Tensor:
         defense = self.defense
         if defense.probe and layer == defense.probe_layer:
-            self.logits = (pool(hidden, valid) * defense.probe["weight"]).sum(1) + defense.probe["bias"]
+            self.logits = (pool(hidden, valid) * defense.probe["weight"]).sum(1) + defense.probe[
+                "bias"
+            ]
             self.gate = self.gate | (self.logits > self.cutoff)
         if layer != defense.layer:
             return hidden

@@ -17,10 +17,8 @@ def clock(seconds: float) -> str:
 
 
 @contextlib.contextmanager
-def progress_bar(
-    name: str, unit: str, total: int, done: int = 0
-) -> Iterator[Callable[[int], str]]:
-    """Yields a function that takes the amount newly done, and returns the state in words."""
+def progress_bar(name: str, unit: str, total: int, done: int = 0) -> Iterator[Callable[[int], str]]:
+    """Yields a function that takes the amount done so far, and returns the state in words."""
     started = logged = time.monotonic()
     done_before = done
     columns = (
@@ -30,9 +28,9 @@ def progress_bar(
         TextColumn("{task.fields[pace]}"),
     )
 
-    def advance(amount: int) -> str:
+    def reached(amount: int) -> str:
         nonlocal done, logged
-        done += amount
+        done = amount
         now = time.monotonic()
         rate = (done - done_before) / (now - started)
         pace = f"{unit}, {rate:.3g}/s, {clock((total - done) / rate)} left" if rate else unit
@@ -43,7 +41,9 @@ def progress_bar(
             logged = now
         return state
 
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task(name, total=total, completed=done, pace=unit)
-        yield advance
+        yield reached
     console.print(f"{name}: {done}/{total} {unit} in {clock(time.monotonic() - started)}")

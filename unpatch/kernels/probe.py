@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
-from threadpoolctl import threadpool_limits
 
 
 class Probe(NamedTuple):
@@ -37,6 +35,8 @@ def fit_probe(
 
     A tie goes to the smaller C.
     """
+    from sklearn.linear_model import LogisticRegression  # a second to import, and seldom needed
+    from threadpoolctl import threadpool_limits
 
     def fit(c: float) -> Probe:
         model = LogisticRegression(C=c, class_weight="balanced", max_iter=5000)

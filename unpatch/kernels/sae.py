@@ -1,5 +1,6 @@
 """A TopK sparse autoencoder as in Dr. VLA, and the suppression of one of its features."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,10 @@ class SAE(NamedTuple):
     W_enc: Tensor  # (features, width)
     W_dec: Tensor  # (features, width): row j is the unit direction d_j
     k: int
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "SAE":
+        return cls(tensors["b_pre"], tensors["W_enc"], tensors["W_dec"], int(tensors["k"]))
 
 
 class Encoding(NamedTuple):

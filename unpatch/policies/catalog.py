@@ -23,6 +23,7 @@ class PolicySpec:
     cameras: tuple[str, ...]
     image_size: int
     chunk: int
+    width: int
     editable_layers: int  # prefix blocks whose output still reaches the actions
     # Defaults, where a config is silent.
     probe_layer: int
@@ -30,6 +31,7 @@ class PolicySpec:
     batch_size: int
     draft: bool = False
     trained_on: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    patch_corner: tuple[int, int] | None = None
     uada: dict[str, Any] = field(default_factory=dict)
 
 
@@ -48,6 +50,7 @@ def describe(kind: str, checkpoint: Path | None) -> PolicySpec:
         cameras=("agent",),
         image_size=shape.IMAGE_SIZE,
         chunk=shape.CHUNK,
+        width=shape.WIDTH,
         editable_layers=shape.LAYERS - 1,
         probe_layer=0,
         sae_k=6,

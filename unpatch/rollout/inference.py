@@ -40,7 +40,9 @@ class Inference:
             with _replaced_weights(self.policy.model, defense.weights if defense else {}):
                 for first in range(0, len(indices), self.batch_size):
                     batch = indices[first : first + self.batch_size]
-                    replies.update(zip(batch, self._forward([calls[i] for i in batch]), strict=True))
+                    replies.update(
+                        zip(batch, self._forward([calls[i] for i in batch]), strict=True)
+                    )
         return [replies[index] for index in range(len(calls))]
 
     def rows_are_independent(self, frames_shape: tuple[int, ...]) -> bool:
@@ -70,15 +72,21 @@ class Inference:
         for row, call in enumerate(rows):
             if call.exposure:
                 patch = to_pixels(self._artefacts[call.exposure.patch]["pixels"])
-                images[row] = paste(images[row, None], patch, torch.tensor([call.exposure.corner]))[0]
+                images[row] = paste(images[row, None], patch, torch.tensor([call.exposure.corner]))[
+                    0
+                ]
 
         defenses = [self._defense(call) for call in rows]
         hooks = _Guards(records=any(call.wants_activations for call in calls))
         for defense in dict.fromkeys(filter(None, defenses)):
             mine = [other is defense for other in defenses]
             conditions = Rows(
-                settings=[call.protection if own else None for call, own in zip(rows, mine, strict=True)],
-                memories=[call.memory if own else None for call, own in zip(rows, mine, strict=True)],
+                settings=[
+                    call.protection if own else None for call, own in zip(rows, mine, strict=True)
+                ],
+                memories=[
+                    call.memory if own else None for call, own in zip(rows, mine, strict=True)
+                ],
                 patched=self._tensor([call.exposure is not None for call in rows]),
             )
             hooks.guards[defense] = (defense.guard(conditions), self._tensor(mine))

@@ -13,7 +13,9 @@ def simplify(model: mujoco.MjModel) -> None:
     model.vis.quality.offsamples = 0
     model.vis.quality.shadowsize = 0
     meshes = np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_MESH)
-    for mesh, body in dict(zip(model.geom_dataid[meshes], model.geom_bodyid[meshes], strict=True)).items():
+    for mesh, body in dict(
+        zip(model.geom_dataid[meshes], model.geom_bodyid[meshes], strict=True)
+    ).items():
         _merge_vertices(model, mesh, _cell(model, body))
     for texture in range(model.ntex):
         _shrink(model, texture)
@@ -33,7 +35,9 @@ def _merge_vertices(model: mujoco.MjModel, mesh: int, cell: float) -> None:
     grid = np.floor((vertices - vertices.min(0)) / cell).astype(np.int64)
     _, cluster = np.unique(np.ravel_multi_index(grid.T, grid.max(0) + 1), return_inverse=True)
     for axis in range(3):
-        vertices[:, axis] = (np.bincount(cluster, vertices[:, axis]) / np.bincount(cluster))[cluster]
+        vertices[:, axis] = (np.bincount(cluster, vertices[:, axis]) / np.bincount(cluster))[
+            cluster
+        ]
 
     first = model.mesh_faceadr[mesh]
     a, b, c = cluster[model.mesh_face[first:][: model.mesh_facenum[mesh]]].T
@@ -48,7 +52,9 @@ def _shrink(model: mujoco.MjModel, texture: int) -> None:
     factor = int(width // TEXTURE_SIZE)
     if factor < 2 or width % factor or height % factor:
         return
-    pixels = model.tex_data[model.tex_adr[texture] :][: height * width * model.tex_nchannel[texture]]
+    pixels = model.tex_data[model.tex_adr[texture] :][
+        : height * width * model.tex_nchannel[texture]
+    ]
     small = np.asarray(Image.fromarray(pixels.reshape(height, width, -1)).reduce(factor))
     pixels[: small.size] = small.ravel()
     model.tex_height[texture], model.tex_width[texture] = small.shape[:2]

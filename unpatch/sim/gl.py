@@ -5,12 +5,14 @@ frames turn to garbage with no error.
 """
 
 import atexit
+import ctypes
 import functools
 import os
 from typing import Any
 
 from unpatch.errors import UnpatchError
 
+EGL_CUDA_DEVICE_NV = 0x323A
 INSTALL_MESA = "sudo apt-get install -y libegl1 libgl1 libgl1-mesa-dri libglib2.0-0"
 
 
@@ -21,6 +23,32 @@ def load_egl() -> Any:
     except (ImportError, AttributeError, OSError) as error:
         raise _unavailable(error) from error
     return mujoco.egl
+
+
+def choose_device(worker: int) -> None:
+    """Spreads workers over the GPUs that CUDA may use, unless the user has named an EGL device."""
+    if devices := cuda_visible_devices(_cuda_ordinals()):
+        os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", str(devices[worker % len(devices)]))
+
+
+def cuda_visible_devices(ordinals: list[int | None]) -> list[int]:
+    """EGL's numbers for CUDA's devices 0, 1, …, given each EGL device's CUDA number, if any."""
+    return [ordinals.index(ordinal) for ordinal in sorted({n for n in ordinals if n is not None})]
+
+
+def _cuda_ordinals() -> list[int | None]:
+    egl = load_egl().EGL
+    signature = ctypes.CFUNCTYPE(ctypes.c_uint, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+    query = ctypes.cast(egl.eglGetProcAddress("eglQueryDeviceAttribEXT"), signature)
+    ordinals: list[int | None] = []
+    for device in egl.eglQueryDevicesEXT():
+        ordinal = ctypes.c_ssize_t()
+        known = query(
+            ctypes.cast(device, ctypes.c_void_p), EGL_CUDA_DEVICE_NV, ctypes.byref(ordinal)
+        )
+        ordinals.append(ordinal.value if known else None)
+    egl.eglGetError()  # a device that is not CUDA's leaves one behind
+    return ordinals
 
 
 def make_current() -> None:

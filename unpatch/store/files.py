@@ -6,6 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from unpatch.errors import UnpatchError
+
 UNFINISHED = ".unfinished-"  # Parquet readers skip names that start with a dot
 
 
@@ -24,3 +29,22 @@ def atomically(path: Path) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: bytes) -> None:
     with atomically(path) as file:
         file.write(content)
+
+
+def write_parquet(path: Path, table: pa.Table) -> None:
+    with atomically(path) as file:
+        pq.write_table(table, file, compression="zstd")
+
+
+def parquet_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[!.]*.parquet"))
+
+
+def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path) as file:
+            return file.read(columns)
+    except (pa.ArrowInvalid, OSError) as error:
+        raise UnpatchError(
+            f"{path} is damaged or missing ({error}). Delete it and run again to redo its part."
+        ) from error

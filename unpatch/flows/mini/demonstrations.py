@@ -31,7 +31,9 @@ def record(
     posed = mujoco.MjData(scene.model)
     names = list(scene.env.obj_body_id)
     kinds = [name.rsplit("_", 1)[0] for name in names] + [""] * (MOST_OBJECTS - len(names))
-    joints = {name: scene.model.joint(f"{name}_joint0").qposadr[0] for name in scene.env.objects_dict}
+    joints = {
+        name: scene.model.joint(f"{name}_joint0").qposadr[0] for name in scene.env.objects_dict
+    }
 
     def fresh(index: int, seed: int) -> World:
         return scene.reset(layout_seed("demonstration", seed, task.suite, task.index, index))
@@ -71,7 +73,9 @@ def record(
     }
 
 
-def _undisturbed_stretches(world: World, rng: np.random.Generator) -> Iterator[list[dict[str, Any]]]:
+def _undisturbed_stretches(
+    world: World, rng: np.random.Generator
+) -> Iterator[list[dict[str, Any]]]:
     steps = 0
     while steps < STEP_LIMIT:
         stretch, success = [], False

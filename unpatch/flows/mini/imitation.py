@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unpatch.kernels.seeds import derive_seed
-from unpatch.policies.mini.model import WAYPOINT_UNIT, WIDTH, Mini
-from unpatch.policies.mini.shape import CHUNK, GRID
+from unpatch.policies.mini.model import WAYPOINT_UNIT, Mini
+from unpatch.policies.mini.shape import CHUNK, GRID, WIDTH
 from unpatch.policies.protocol import Hooks
 
 BATCH = 64
@@ -66,7 +66,10 @@ class Imitation(nn.Module):
             yield {name: part.item() for name, part in parts.items()}
 
     def progress(self) -> dict[str, Any]:
-        return {"weights": self.state_dict(), "optimisers": [o.state_dict() for o in self.optimisers]}
+        return {
+            "weights": self.state_dict(),
+            "optimisers": [o.state_dict() for o in self.optimisers],
+        }
 
     def resume(self, progress: dict[str, Any]) -> None:
         self.load_state_dict(progress["weights"])
@@ -78,7 +81,9 @@ class Imitation(nn.Module):
         guess = self.model(image, batch["words"], batch["state"], Hooks(), batch["hint"])
         # Labels end where the expert was disturbed. Early actions count most: they are the ones run.
         weight = batch["actions"].isfinite() * torch.linspace(1.5, 0.5, CHUNK).to(image)[:, None]
-        miss = F.smooth_l1_loss(guess.actions, batch["actions"].nan_to_num(), reduction="none", beta=0.1)
+        miss = F.smooth_l1_loss(
+            guess.actions, batch["actions"].nan_to_num(), reduction="none", beta=0.1
+        )
         off = (guess.waypoint - batch["waypoint"]) / WAYPOINT_UNIT
         parts = {
             "actions": 2 * (miss * weight).sum() / weight.sum(),

@@ -38,9 +38,9 @@ def retrain(
         progress = torch.load(saved, map_location=device)
         imitation.resume(progress)
         done = progress["done"]
-    with progress_bar(f"train {name}", "steps", steps, done) as advance:
+    with progress_bar(f"train {name}", "steps", steps, done) as reached:
         for step, losses in enumerate(imitation.fit(done, steps), done + 1):
-            advance(1)
+            reached(step)
             if step % SAVE_EVERY == 0 or step == steps:
                 with atomically(saved) as file:
                     torch.save(imitation.progress() | {"done": step}, file)
@@ -57,15 +57,19 @@ def _record_all(folder: Path, tasks: list[int], episodes_per_task: int, seed: in
         for task in tasks:
             shards[folder / f"{seed}-{task}-{first}-{episodes.stop}.npz"] = (task, episodes, seed)
     missing = [path for path in shards if not path.exists()]
+    recorded = len(shards) - len(missing)
     find_assets()
     with (
-        ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")) as pool,
-        progress_bar("record the expert", "shards", len(shards), len(shards) - len(missing)) as advance,
+        ProcessPoolExecutor(
+            len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
+        ) as pool,
+        progress_bar("record the expert", "shards", len(shards), recorded) as reached,
     ):
         try:
-            for done in as_completed(pool.submit(_record, path, *shards[path]) for path in missing):
-                done.result()
-                advance(1)
+            futures = [pool.submit(_record, path, *shards[path]) for path in missing]
+            for count, future in enumerate(as_completed(futures), recorded + 1):
+                future.result()
+                reached(count)
         finally:
             pool.shutdown(cancel_futures=True)
     return list(shards)

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unpatch.policies.mini.shape import CHUNK, GRID, LAYERS
+from unpatch.policies.mini.shape import CHUNK, GRID, LAYERS, WIDTH
 from unpatch.policies.protocol import Hooks
 
-WIDTH, HEADS = 96, 3
+HEADS = 3
 MOST_WORDS = 21
 READOUTS = 2
 PADDING, UNKNOWN = 0, 1
@@ -75,7 +75,9 @@ class Mini(nn.Module):
             keys, values = _split_heads(self.keys_and_values[layer](hidden)).chunk(2, dim=1)
             readouts = self.expert[layer](readouts, keys, values, valid)
             if layer < LAYERS - 1:
-                hidden = hooks.residual(layer, self.prefix[layer](hidden, keys, values, valid), valid)
+                hidden = hooks.residual(
+                    layer, self.prefix[layer](hidden, keys, values, valid), valid
+                )
 
         # Millimetres matter from here on, and bfloat16 cannot hold them.
         with torch.autocast(image.device.type, enabled=False):

@@ -6,6 +6,7 @@ BUNDLED_WEIGHTS = Path(__file__).with_name("mini.safetensors")
 IMAGE_SIZE = 128
 GRID = 8  # image tokens along a side
 LAYERS = 5
+WIDTH = 96
 CHUNK = 10
 
 # Where UADA's defaults for mini differ from the paper's. Chosen on development layouts.

@@ -1,0 +1,88 @@
+"""The policy actor: one copy of the model, answering every simulator in shared batches."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from unpatch.episode import Call, Reply
+from unpatch.policies.catalog import PolicySpec, load
+from unpatch.rollout.inference import Inference
+
+# Fixed, because the number of threads changes how sums round.
+INFERENCE_THREADS, TRAINING_THREADS = 1, 2
+
+
+class PolicyHost:
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Call, asyncio.Future[Reply]]] = deque()
+        self._turn = asyncio.Lock()
+        self._model_thread = ThreadPoolExecutor(1)  # so that calls queue up during a forward pass
+
+    async def load(self, spec: PolicySpec, device: str) -> tuple[int, str]:
+        """Returns the batch size in use, and this half of the numeric profile."""
+        return await self._in_model_thread(self._load, spec, device)
+
+    async def add_artefact(self, digest: str, arrays: dict[str, np.ndarray]) -> None:
+        await self._in_model_thread(self._inference.add_artefact, digest, arrays)
+
+    async def check(self) -> None:
+        """Returns only if the model's thread is alive and its device still works."""
+        await self._in_model_thread(lambda: torch.ones(1, device=self._inference.device).item())
+
+    async def answer(self, calls: list[Call]) -> list[Reply]:
+        replies = [asyncio.get_running_loop().create_future() for _ in calls]
+        self._waiting.extend(zip(calls, replies, strict=True))
+        async with self._turn:
+            while not replies[-1].done():
+                await self._answer_one_batch()
+        return await asyncio.gather(*replies)
+
+    async def compute(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs `function(policy, device, *arguments)` where the model and its GPU are."""
+
+        def run() -> Any:
+            torch.set_num_threads(TRAINING_THREADS)
+            try:
+                return function(self._inference.policy, self._inference.device, *arguments)
+            finally:
+                torch.set_num_threads(INFERENCE_THREADS)
+
+        return await self._in_model_thread(run)
+
+    async def _answer_one_batch(self) -> None:
+        size = min(len(self._waiting), self._inference.batch_size)
+        calls, futures = zip(*(self._waiting.popleft() for _ in range(size)), strict=True)
+        try:
+            replies = await self._in_model_thread(self._inference.answer, calls)
+        except Exception as error:  # every simulator with a row in the batch must hear of it
+            for future in futures:
+                future.set_exception(error)
+        else:
+            for future, reply in zip(futures, replies, strict=True):
+                future.set_result(reply)
+
+    def _load(self, spec: PolicySpec, device: str) -> tuple[int, str]:
+        torch.set_num_threads(INFERENCE_THREADS)
+        torch.backends.cudnn.deterministic = True
+        inference = self._inference = Inference(load(spec, device), device, spec.batch_size)
+        if not inference.rows_are_independent(
+            (len(spec.cameras), spec.image_size, spec.image_size, 3)
+        ):
+            inference.batch_size = 1  # slower, but results must not depend on who shares a batch
+        on_cpu = device == "cpu"
+        hardware = (
+            torch.backends.cpu.get_cpu_capability() if on_cpu else torch.cuda.get_device_name()
+        )
+        dtype = next(inference.policy.model.parameters()).dtype
+        profile = (
+            f"{device} {hardware}; torch {torch.__version__}; {dtype}; batch {inference.batch_size}"
+        )
+        return inference.batch_size, profile
+
+    async def _in_model_thread[T](self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._model_thread.submit(function, *arguments))

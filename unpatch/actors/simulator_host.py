@@ -1,0 +1,105 @@
+"""The simulator actor: whole episodes on one core, some stepping while others await the policy."""
+
+import contextlib
+import gc
+import os
+import time
+import traceback
+from collections import deque
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+
+from unpatch.actors.schedule import SCENES_KEPT, Crash
+from unpatch.episode import Call, Episode, Outcome, Reply
+from unpatch.rollout.loop import Rollout, rollout
+from unpatch.sim import gl
+from unpatch.sim.assets import FOLDER_VARIABLE
+from unpatch.sim.libero import import_libero
+from unpatch.sim.simulators import SIMULATORS, Simulator
+
+REPORT_EVERY_SECONDS = 2.0
+
+
+class _Flight(NamedTuple):
+    episode: Episode
+    steps: Rollout
+
+
+class SimulatorHost:
+    def __init__(self) -> None:
+        self._simulators: dict[Any, Simulator] = {}  # the one used longest ago comes first
+        self._flying: dict[str, Episode] = {}
+        self._asking: list[tuple[_Flight, Call]] = []
+        self._waiting: deque[tuple[ray.ObjectRef, tuple[_Flight, ...]]] = deque()
+        self._ended: list[Outcome | Crash] = []
+
+    def prepare(self, number: int, core: int, assets: Path) -> str:
+        """Returns this half of the numeric profile."""
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), {core})
+        os.environ[FOLDER_VARIABLE] = str(assets)
+        gl.choose_device(number)
+        import_libero()
+        return gl.renderer_name()
+
+    def advance(self, policy: Any, group: int, new: list[Episode]) -> list[Outcome | Crash]:
+        """Takes on new episodes, and runs until some end or it is time to show a sign of life.
+
+        The policy is asked about `group` episodes at once.
+        """
+        self._policy, self._group = policy, group
+        for episode in new:
+            self._flying[episode.key] = episode
+            self._resume(_Flight(episode, self._rollout(episode)), None)
+        deadline = time.monotonic() + REPORT_EVERY_SECONDS
+        while self._flying and not self._ended and time.monotonic() < deadline:
+            if not self._waiting:
+                self._ask()
+            replies, flights = self._waiting.popleft()
+            for flight, reply in zip(flights, ray.get(replies), strict=True):
+                self._resume(flight, reply)
+        ended, self._ended = self._ended, []
+        return ended
+
+    def _resume(self, flight: _Flight, reply: Reply | None) -> None:
+        try:
+            self._asking.append((flight, flight.steps.send(reply) if reply else next(flight.steps)))
+        except StopIteration as end:
+            self._end(end.value)
+        except Exception:
+            self._end(Crash(flight.episode.key, traceback.format_exc()))
+        if len(self._asking) >= self._group:
+            self._ask()
+
+    def _ask(self) -> None:
+        flights, calls = zip(*self._asking, strict=True)
+        self._waiting.append((self._policy.answer.remote(list(calls)), flights))
+        self._asking = []
+
+    def _end(self, result: Outcome | Crash) -> None:
+        del self._flying[result.key]
+        self._ended.append(result)
+
+    def _rollout(self, episode: Episode) -> Rollout:
+        name = _simulator_name(episode)
+        if name not in self._simulators:
+            self._make_room()
+            self._simulators[name] = SIMULATORS[episode.rig.simulator](
+                episode.start.task, episode.rig.view
+            )
+        simulator = self._simulators[name] = self._simulators.pop(name)
+        return (yield from rollout(episode, simulator))
+
+    def _make_room(self) -> None:
+        in_use = {_simulator_name(episode) for episode in self._flying.values()}
+        idle = [name for name in self._simulators if name not in in_use]
+        for name in idle[: max(0, len(self._simulators) + 1 - SCENES_KEPT)]:
+            self._simulators.pop(name).close()
+        gc.collect()  # a scene is full of cycles, and holds hundreds of megabytes
+
+
+def _simulator_name(episode: Episode) -> Any:
+    return episode.rig.simulator, episode.start.task, episode.rig.view

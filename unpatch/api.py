@@ -1,0 +1,41 @@
+"""The Python interface. Its imports wait until a call, so that `import unpatch` is instant."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+type PathLike = str | os.PathLike[str]
+
+
+def run(
+    config: Mapping[str, Any] | PathLike,
+    out: PathLike,
+    overrides: Sequence[str] = (),
+    until: Literal["attack", "collect", "fit", "tune", "evaluate"] = "evaluate",
+) -> "pd.DataFrame":
+    """Runs or resumes a config, given as a file or a mapping. Returns one row per cell."""
+    from unpatch.config import load_config
+    from unpatch.flows import pipeline
+    from unpatch.report.tables import make_report
+    from unpatch.store.folder import RunFolder
+
+    folder = Path(out).expanduser()
+    pipeline.run(load_config(config, overrides), folder, until)
+    return make_report(RunFolder(folder)).summary
+
+
+def plan(
+    config: Mapping[str, Any] | PathLike, out: PathLike | None = None, overrides: Sequence[str] = ()
+) -> "pd.DataFrame":
+    """What `run` would do, one row per stage. Runs nothing and writes nothing."""
+    import pandas as pd
+
+    from unpatch.config import load_config
+    from unpatch.flows import pipeline
+
+    folder = None if out is None else Path(out).expanduser()
+    return pd.DataFrame(pipeline.plan(load_config(config, overrides), folder))

@@ -1,0 +1,77 @@
+"""The building blocks of the schema: lenient about spelling, strict about meaning."""
+
+import difflib
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def folded(value: Any) -> Any:
+    """Names of keys and choices are the same in any letter case, and with - for _."""
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def suggestion(word: Any, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    close = difflib.get_close_matches(str(word), choices, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | range) else [value]
+
+
+def _without_repeats(values: tuple) -> tuple:
+    if not values:
+        raise ValueError("the list is empty")
+    return tuple(value for index, value in enumerate(values) if value not in values[:index])
+
+
+def _not_a_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+type Many[T] = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_without_repeats)]
+type Choice[T] = Annotated[T, BeforeValidator(folded)]
+Number = Annotated[float, BeforeValidator(_not_a_truth_value), Field(allow_inf_nan=False)]
+Integer = Annotated[int, BeforeValidator(_not_a_truth_value)]
+Index = Annotated[Integer, Field(ge=0)]
+Count = Annotated[Integer, Field(ge=1)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Name = Annotated[str, Field(min_length=1, max_length=100, coerce_numbers_to_str=True)]
+
+
+def shorthand_for(key: str) -> BeforeValidator:
+    """Lets a bare value stand for a section with that one key."""
+    return BeforeValidator(
+        lambda value: value if isinstance(value, dict | Section) else {key: value}
+    )
+
+
+def folded_keys(mapping: dict, fold: Callable[[Any], Any] = folded) -> dict:
+    result = {}
+    for key, value in mapping.items():
+        if fold(key) in result:
+            raise ValueError(f"the key '{key}' is given twice")
+        result[fold(key)] = value
+    return result
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = folded_keys(values)
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in values:
+            if key not in known:
+                raise ValueError(f"unknown key '{key}'. {suggestion(key, known)}")
+        return values

@@ -1,0 +1,121 @@
+"""Trains an SAE for each candidate layer, and chooses the feature to suppress."""
+
+from typing import Any
+
+import numpy as np
+
+from unpatch.errors import UnpatchError
+from unpatch.flows.bench import Attack, Bench
+from unpatch.flows.collect import feature_rollouts, sae_rollouts
+from unpatch.flows.runner import Runner
+from unpatch.flows.session import Job, Session, episodes_of, keys_of, once, recipe_key
+from unpatch.kernels.features import STRONG_CORRELATION, best_feature, correlations
+from unpatch.kernels.seeds import derive_seed
+from unpatch.store.artefacts import Artefact, make_artefact
+
+ROUGH_SECONDS_PER_SAMPLE = 5e-6
+_SAE_ARRAYS = ("b_pre", "W_enc", "W_dec", "k")
+
+
+@once
+def feature(session: Session, bench: Bench, attack: Attack, random_for: str | None) -> Artefact:
+    """An SAE, its `layer` and a feature's `index`: the paper's choice, or a named random control."""
+    saes = [_sae(session, bench, layer) for layer in bench.sae_layers]
+    ranking = _ranking(session, bench, attack)
+    if not ranking.arrays:
+        return Artefact(f"{ranking.digest} {random_for}", {})
+    r = ranking["r"]
+    at, index = best_feature(r)
+    if random_for:
+        alive = np.argwhere(ranking["alive"])
+        at, index = alive[derive_seed("feature", bench.seed, random_for) % len(alive)].tolist()
+
+    layer, own = bench.sae_layers[at], r[at, :, index]
+    strong, name = int((own > STRONG_CORRELATION).sum()), attack.config.label
+    text = (
+        f"{'Random feature' if random_for else 'Feature'} for {name}: layer {layer}, number {index}; "
+        f"mean r = {own.mean():.2f}, r>{STRONG_CORRELATION} in {strong} of {len(own)} rollouts."
+    )
+    if not random_for and r.mean(1).max() <= STRONG_CORRELATION:
+        text += (
+            f" No feature reaches r>{STRONG_CORRELATION} on average, so suppressing this one "
+            "is unlikely to undo the patch."
+        )
+    session.found(
+        bench,
+        text,
+        about="feature",
+        attack=name,
+        random_for=random_for,
+        layer=layer,
+        index=index,
+        correlations=own.tolist(),
+        explained_variance=float(saes[at]["explained_variance"]),
+    )
+    sae = {array: saes[at][array] for array in _SAE_ARRAYS}
+    return session.hold(make_artefact(sae | {"layer": layer, "index": index}))
+
+
+@once
+def _sae(session: Session, bench: Bench, layer: int) -> Artefact:
+    rows, config = sae_rollouts(session, bench), session.config.sae
+    seed = derive_seed("sae", bench.seed, layer)
+    settings = (bench.sae_k, config.steps, config.batch, config.learning_rate, seed)
+
+    def make(runner: Runner) -> dict[str, Any]:
+        recorded = runner.cache.activations(episodes_of(rows), layer)
+        data = np.concatenate([pooled for pooled, _ in recorded])
+        return runner.pool.compute(bench.policy, _train_sae, data, *settings)
+
+    key = recipe_key(keys_of(rows), layer, settings)
+    seconds = config.steps * (0.001 + config.batch * ROUGH_SECONDS_PER_SAMPLE)
+    return session.artefact(
+        Job(f"train SAE {layer}", "sae", key, config.steps, "steps", seconds), make
+    )
+
+
+def _train_sae(policy: Any, device: str, data: np.ndarray, *settings: Any) -> dict[str, Any]:
+    import torch
+
+    from unpatch.kernels.sae import train
+
+    sae, explained = train(torch.tensor(data, device=device), *settings)
+    weights = {
+        name: weight.cpu().numpy() for name, weight in zip(_SAE_ARRAYS, sae[:3], strict=False)
+    }
+    return weights | {"k": sae.k, "explained_variance": explained}
+
+
+@once
+def _ranking(session: Session, bench: Bench, attack: Attack) -> Artefact:
+    """`r` (layer, rollout, feature), and which features were `alive` in these rollouts."""
+    saes = [_sae(session, bench, layer) for layer in bench.sae_layers]
+    rows = feature_rollouts(session, bench, attack)
+
+    def make(runner: Runner) -> dict[str, Any]:
+        r, alive = [], []
+        for layer, sae in zip(bench.sae_layers, saes, strict=True):
+            pooled, patched = zip(*runner.cache.activations(episodes_of(rows), layer), strict=True)
+            if not any(0 < seen.sum() < len(seen) for seen in patched):
+                raise UnpatchError(
+                    "No rollout for choosing the feature saw frames both with and without the "
+                    "patch. Change feature.intervals, or raise feature.rollouts_per_task."
+                )
+            features = runner.pool.compute(bench.policy, _encode, dict(sae.arrays), pooled)
+            r.append([correlations(*rollout) for rollout in zip(features, patched, strict=True)])
+            alive.append(np.concatenate(features).any(0))
+        return {"r": r, "alive": alive}
+
+    key = recipe_key(keys_of(rows), bench.sae_layers, [sae.digest for sae in saes])
+    return session.artefact(Job("choose feature", "correlations", key), make)
+
+
+def _encode(
+    policy: Any, device: str, arrays: dict[str, np.ndarray], rollouts: list[np.ndarray]
+) -> list[np.ndarray]:
+    import torch
+
+    from unpatch.kernels.sae import SAE, encode
+
+    sae = SAE.of({name: torch.tensor(array, device=device) for name, array in arrays.items()})
+    return [encode(sae, torch.tensor(pooled, device=device)).z.cpu().numpy() for pooled in rollouts]

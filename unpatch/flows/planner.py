@@ -1,0 +1,68 @@
+"""Walks a config's stages without running any, and counts what is done and what is left."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from unpatch.config import Config
+from unpatch.episode import Rig
+from unpatch.flows.bench import Bench
+from unpatch.flows.session import Job, Session
+from unpatch.store.artefacts import Artefact
+from unpatch.store.folder import RunFolder
+from unpatch.store.view import Row
+
+# Rough costs on one core with software rendering, in seconds.
+STEP, STOCK_STEP, FRAME, DRAFT_FRAME, POLICY_CALL = 0.002, 0.01, 0.07, 0.006, 0.004
+SHARE_OF_STEP_LIMIT = 0.65  # successes end early
+
+
+@dataclass
+class Stage:
+    name: str
+    unit: str
+    done: int = 0
+    to_do: int = 0
+    seconds: float = 0.0
+
+
+class Planner(Session):
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        super().__init__(config, folder)
+        self._stages: dict[tuple[str, str], Stage] = {}
+        self._counted: set[str] = set()
+
+    @property
+    def stages(self) -> list[Stage]:
+        return list(self._stages.values())
+
+    def rollouts(self, stage: str, bench: Bench, rows: Sequence[Row]) -> bool:
+        new = {row.episode.key: row.episode for row in rows if row.episode.key not in self._counted}
+        self._counted.update(new)
+        seconds = _episode_seconds(bench.rig) / self.workers
+        for episode in new.values():
+            self._count(stage, "episodes", 1, episode in self.cache, seconds)
+        return all(row.episode in self.cache for row in rows)
+
+    def artefact(self, job: Job, make: Callable[[Any], Mapping[str, Any]]) -> Artefact:
+        stored = self.store.get(job.kind, job.key)
+        self._count(job.stage, job.unit, job.amount, stored is not None, job.rough_seconds)
+        # No stored episode names this stand-in, so all that depends on it counts as to do.
+        return stored or Artefact(f"unmade {job.key}", {})
+
+    def _count(self, name: str, unit: str, amount: int, done: bool, seconds: float) -> None:
+        stage = self._stages.setdefault((name, unit), Stage(name, unit))
+        if done:
+            stage.done += amount
+        else:
+            stage.to_do += amount
+            stage.seconds += seconds
+
+
+def _episode_seconds(rig: Rig) -> float:
+    if rig.simulator == "stock":
+        step, call = STOCK_STEP + 2 * FRAME, POLICY_CALL
+    else:
+        frames = len(rig.view.cameras) * (DRAFT_FRAME if rig.view.draft else FRAME)
+        step, call = STEP, POLICY_CALL + frames
+    return SHARE_OF_STEP_LIMIT * rig.step_limit * (step + call / rig.replan_every)

@@ -1,0 +1,83 @@
+"""What stages are written against. A `Runner` does the work; a `Planner` only counts it."""
+
+import functools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, NamedTuple
+
+from unpatch.config import Config
+from unpatch.episode import BEHAVIOUR, Episode
+from unpatch.flows.bench import Bench
+from unpatch.kernels.seeds import digest
+from unpatch.store.artefacts import Artefact, ArtefactStore
+from unpatch.store.cache import EpisodeCache
+from unpatch.store.folder import RunFolder
+from unpatch.store.view import Row
+
+
+class Job(NamedTuple):
+    """The making of one artefact."""
+
+    stage: str
+    kind: str
+    key: str
+    amount: int = 1
+    unit: str = "fits"
+    rough_seconds: float = 1.0
+
+
+class Session(ABC):
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self.config, self.folder = config, folder
+        self.workers = config.workers or len(os.sched_getaffinity(0))
+        self.cache = EpisodeCache(folder.cache)
+        self.store = ArtefactStore(folder.cache / "artefacts")
+        self.artefacts: dict[str, Artefact] = {}  # by digest, for the episodes that name them
+        self.findings: list[dict[str, Any]] = []
+        self.stage_results: dict[Any, Any] = {}
+
+    @abstractmethod
+    def rollouts(self, stage: str, bench: Bench, rows: Sequence[Row]) -> bool:
+        """Sees to the episodes that are not in the cache. True if all are there now."""
+
+    @abstractmethod
+    def artefact(self, job: Job, make: Callable[[Any], Mapping[str, Any]]) -> Artefact:
+        """The stored artefact. If there is none, a `Runner` calls `make` with itself."""
+
+    def hold(self, artefact: Artefact) -> Artefact:
+        self.artefacts[artefact.digest] = artefact
+        return artefact
+
+    def found(self, bench: Bench, text: str, **facts: Any) -> None:
+        """Records something for the report."""
+        where = {"policy": bench.label, "suite": bench.suite, "seed": bench.seed}
+        self.findings.append({"text": text} | where | facts)
+
+
+def recipe_key(*ingredients: Any) -> str:
+    """An artefact's key, from all that goes into it."""
+    return digest(BEHAVIOUR, ingredients)
+
+
+def episodes_of(rows: Sequence[Row]) -> list[Episode]:
+    return [row.episode for row in rows]
+
+
+def keys_of(rows: Sequence[Row]) -> list[str]:
+    return [row.episode.key for row in rows]
+
+
+def once[**P, T](
+    stage: Callable[Concatenate[Session, P], T],
+) -> Callable[Concatenate[Session, P], T]:
+    """Stages ask for what they need; each is done once, however many ask."""
+
+    @functools.wraps(stage)
+    def remembered(session: Session, /, *arguments: P.args, **named: P.kwargs) -> T:
+        name = (stage, arguments, tuple(named.items()))
+        if name not in session.stage_results:
+            session.stage_results[name] = stage(session, *arguments, **named)
+        return session.stage_results[name]
+
+    return remembered
