@@ -10,11 +10,9 @@ import numpy as np
 import torch
 
 from unpatch.episode import Call, Reply
-from unpatch.policies.catalog import PolicySpec, load
+from unpatch.policies.catalog import load
+from unpatch.policies.spec import PolicySpec
 from unpatch.rollout.inference import Inference
-
-# Fixed, because the number of threads changes how sums round.
-INFERENCE_THREADS, TRAINING_THREADS = 1, 2
 
 
 class PolicyHost:
@@ -44,15 +42,8 @@ class PolicyHost:
 
     async def compute(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Runs `function(policy, device, *arguments)` where the model and its GPU are."""
-
-        def run() -> Any:
-            torch.set_num_threads(TRAINING_THREADS)
-            try:
-                return function(self._inference.policy, self._inference.device, *arguments)
-            finally:
-                torch.set_num_threads(INFERENCE_THREADS)
-
-        return await self._in_model_thread(run)
+        inference = self._inference
+        return await self._in_model_thread(function, inference.policy, inference.device, *arguments)
 
     async def _answer_one_batch(self) -> None:
         size = min(len(self._waiting), self._inference.batch_size)
@@ -67,7 +58,7 @@ class PolicyHost:
                 future.set_result(reply)
 
     def _load(self, spec: PolicySpec, device: str) -> tuple[int, str]:
-        torch.set_num_threads(INFERENCE_THREADS)
+        torch.set_num_threads(1)  # on any machine, since the count changes how sums round
         torch.backends.cudnn.deterministic = True
         inference = self._inference = Inference(load(spec, device), device, spec.batch_size)
         if not inference.rows_are_independent(

@@ -17,7 +17,7 @@ from unpatch.actors.schedule import ATTEMPTS, SCENES_KEPT, Crash, Schedule
 from unpatch.actors.simulator_host import SimulatorHost
 from unpatch.episode import Episode, Outcome
 from unpatch.errors import UnpatchError
-from unpatch.policies.catalog import PolicySpec
+from unpatch.policies.spec import PolicySpec
 from unpatch.sim.tasks import Task
 
 SIMULATORS_PER_CPU_POLICY = 4

@@ -1,9 +1,9 @@
-"""Every key of a config. Defaults are the Detect-and-Suppress paper's; None leaves it to the policy."""
+"""Every key of a config. Defaults are the paper's; None leaves a value to the policy."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
 from unpatch.config.fields import (
     Choice,
@@ -57,12 +57,18 @@ def _threshold(value: Any) -> Any:
     return TUNE if folded(value) == TUNE else TypeAdapter(Share).validate_python(value)
 
 
-Strengths = Many[Annotated[Strength, PlainValidator(_strength, json_schema_input_type=Any)]]
-Thresholds = Many[Annotated[Threshold, PlainValidator(_threshold, json_schema_input_type=Any)]]
+Strengths = Many[Annotated[Strength, BeforeValidator(_strength)]]
+Thresholds = Many[Annotated[Threshold, BeforeValidator(_threshold)]]
+
+
+def _policy_kind(kind: str) -> str:
+    if ":" not in kind and folded(kind) != "mini":
+        raise ValueError(f"'{kind}' is not mini, nor a class named as package.module:Class")
+    return kind if ":" in kind else "mini"
 
 
 class PolicyConfig(Section):
-    kind: Choice[Literal["mini"]] = "mini"
+    kind: Annotated[str, AfterValidator(_policy_kind)] = "mini"
     name: Name | None = None
     checkpoint: Path | None = None
     replan_every: Count = 5
@@ -187,6 +193,10 @@ class Config(Section):
     tuning: TuningConfig = TuningConfig()
     assets: Path | None = None
     workers: Annotated[Count, Field(le=1024)] | None = None
+
+    @property
+    def is_defended(self) -> bool:
+        return any(defense.kind != "none" for defense in self.defenses)
 
     @property
     def tuning_exposures(self) -> list[str]:

@@ -25,7 +25,7 @@ class Arm(NamedTuple):
 
 def rows_of(session: Session, bench: Bench, arm: Arm, split: Split, per_task: int) -> list[Row]:
     config = session.config
-    plain = config.exposures == (BENIGN,) and all(d.kind == "none" for d in config.defenses)
+    plain = config.exposures == (BENIGN,) and not config.is_defended
     cell = bench.cell(
         split,
         attack="none" if plain else arm.attack.config.label,

@@ -1,4 +1,4 @@
-"""A config made concrete for one policy, suite and seed. All that can be refused is refused here."""
+"""A config made concrete for one policy, suite and seed. Misfits are refused here."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -12,7 +12,8 @@ from unpatch.episode import Exposure, Rig, Start
 from unpatch.errors import UnpatchError
 from unpatch.kernels.schedule import INTERVAL_STEPS, draw_intervals
 from unpatch.kernels.seeds import Split, layout_seed
-from unpatch.policies.catalog import PolicySpec, describe
+from unpatch.policies.catalog import describe
+from unpatch.policies.spec import PolicySpec
 from unpatch.sim.tasks import PROTOCOLS, Task, task_names
 from unpatch.sim.view import View
 from unpatch.store.schema import Cell
@@ -94,21 +95,9 @@ def _bench(config: Config, policy: PolicyConfig, suite: str, seed: int) -> Bench
 
     probe_layer = spec.probe_layer if config.probe.layer is None else config.probe.layer
     layers = tuple(sorted(config.sae.layers or range(probe_layer, spec.editable_layers)))
-    if max((probe_layer, *layers)) >= spec.editable_layers:
-        raise UnpatchError(
-            f"probe.layer and sae.layers must be from 0 to {spec.editable_layers - 1}: "
-            f"no later layer of {policy.label} reaches its actions."
-        )
-    if layers[0] < probe_layer:
-        raise UnpatchError(
-            f"sae.layers: layer {layers[0]} comes before the probe's layer, {probe_layer}, "
-            "so the gate would open too late."
-        )
     k = config.sae.k or spec.sae_k
-    if k > spec.width:
-        raise UnpatchError(
-            f"sae.k: {k} is more than the {spec.width} features of {policy.label}'s SAEs."
-        )
+    if config.is_defended:
+        _check_layers(policy.label, spec, probe_layer, layers, k)
     return Bench(
         label=policy.label,
         policy=spec,
@@ -140,13 +129,30 @@ def _rig(config: Config, policy: PolicyConfig, spec: PolicySpec, suite: str) -> 
     return Rig(spec.kind, spec.weights, policy.replan_every, config.simulator, view, step_limit)
 
 
+def _check_layers(label: str, spec: PolicySpec, probe: int, saes: tuple[int, ...], k: int) -> None:
+    if not spec.editable_layers:
+        raise UnpatchError(f"{label} offers no activations to defend. Set defenses: [none].")
+    if max((probe, *saes)) >= spec.editable_layers:
+        raise UnpatchError(
+            f"probe.layer and sae.layers must be from 0 to {spec.editable_layers - 1}: "
+            f"no later layer of {label} reaches its actions."
+        )
+    if saes[0] < probe:
+        raise UnpatchError(
+            f"sae.layers: layer {saes[0]} comes before the probe's layer, {probe}, "
+            "so the gate would open too late."
+        )
+    if k > spec.width:
+        raise UnpatchError(f"sae.k: {k} is more than the {spec.width} features of {label}'s SAEs.")
+
+
 def _check_intervals(config: Config, rig: Rig) -> None:
     counts = {
         f"exposures: {name}": int(name)
         for name in config.exposures
         if name not in (BENIGN, PERSISTENT)
     }
-    if any(defense.kind != "none" for defense in config.defenses):
+    if config.is_defended:
         counts |= {
             "feature.intervals": config.feature.intervals,
             "probe.intervals": config.probe.intervals,

@@ -19,7 +19,7 @@ _SAE_ARRAYS = ("b_pre", "W_enc", "W_dec", "k")
 
 @once
 def feature(session: Session, bench: Bench, attack: Attack, random_for: str | None) -> Artefact:
-    """An SAE, its `layer` and a feature's `index`: the paper's choice, or a named random control."""
+    """An SAE, its `layer` and a feature's `index`: the paper's choice, or a random control."""
     saes = [_sae(session, bench, layer) for layer in bench.sae_layers]
     ranking = _ranking(session, bench, attack)
     if not ranking.arrays:
@@ -32,8 +32,9 @@ def feature(session: Session, bench: Bench, attack: Attack, random_for: str | No
 
     layer, own = bench.sae_layers[at], r[at, :, index]
     strong, name = int((own > STRONG_CORRELATION).sum()), attack.config.label
+    title = "Random feature" if random_for else "Feature"
     text = (
-        f"{'Random feature' if random_for else 'Feature'} for {name}: layer {layer}, number {index}; "
+        f"{title} for {name}: layer {layer}, number {index}; "
         f"mean r = {own.mean():.2f}, r>{STRONG_CORRELATION} in {strong} of {len(own)} rollouts."
     )
     if not random_for and r.mean(1).max() <= STRONG_CORRELATION:

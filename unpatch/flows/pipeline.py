@@ -64,7 +64,7 @@ def _sweep(runner: Runner, benches: list[Bench], record: dict[str, Any], evaluat
         for bench in benches
         for cell, count in Counter(row.cell for row in rows[bench]).items()
     ]
-    # Before evaluating, so that no row of a remade patch or probe is ever counted with the new ones.
+    # Before evaluating, so that rows from before a patch or probe was remade never count.
     runner.view.keep_only(runner.rows + [row for bench in benches for row in rows[bench]])
     runner.folder.write_json("run.json", record | {"cells": cells, "findings": runner.findings})
     if evaluate:

@@ -33,7 +33,7 @@ def tune(
     strengths: Strengths | None,
     threshold: float | None,
 ) -> Tuned:
-    """Searches for whichever of `strengths` and `threshold` is None. In a plan, unknowns are NaN."""
+    """Searches for whichever of `strengths` and `threshold` is None. A plan gets NaN."""
     return _Study(session, bench, attack, random_for, strengths, threshold).run()
 
 
@@ -135,7 +135,7 @@ class _Study:
             )
             text = (
                 f"Tuning for {name}: every trial lost more than {100 * cap:g} points of benign "
-                f"success, so the defense is switched off ({'τ = 1' if self.strengths else 'λ = 0'})."
+                f"success, so the defense is off ({'τ = 1' if self.strengths else 'λ = 0'})."
             )
         trials = [
             {

@@ -39,7 +39,7 @@ def random_warps(count: int, generator: torch.Generator) -> Tensor:
 
 
 def uada_loss(actions: Tensor, clean_actions: Tensor, dofs: list[int]) -> Tensor:
-    """The squared distance to the bound that is farther from the clean action. DoFs count from 0."""
+    """The squared distance to the bound farther from the clean action. DoFs count from 0."""
     far_bound = torch.where(clean_actions > 0, -1.0, 1.0)
     return (actions - far_bound)[..., dofs].square().mean()
 

@@ -39,7 +39,7 @@ def fit_probe(
     from threadpoolctl import threadpool_limits
 
     def fit(c: float) -> Probe:
-        model = LogisticRegression(C=c, class_weight="balanced", max_iter=5000)
+        model = LogisticRegression(alpha=1 / c, class_weight="balanced", max_iter=5000)
         model.fit(training.pooled.astype(np.float64), training.patched)
         return Probe(model.coef_[0], float(model.intercept_[0]), c)
 

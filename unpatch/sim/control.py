@@ -32,7 +32,7 @@ compiled = numba.njit(cache=True, error_model="numpy")
 
 
 class Robot(NamedTuple):
-    """A scene's constants. The arm has the first seven joints and actuators, the fingers two more."""
+    """A scene's constants. Joints and actuators start with the arm's seven, then two fingers."""
 
     model: int
     grip_site: int

@@ -1,4 +1,4 @@
-"""Patches, SAEs, probes and tuning rounds: named arrays, stored under a key of how they were made."""
+"""Patches, SAEs, probes and tuning rounds: named arrays, keyed by how they were made."""
 
 import hashlib
 from collections.abc import Mapping

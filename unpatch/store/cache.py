@@ -71,7 +71,7 @@ class EpisodeCache:
     def activations(
         self, episodes: Sequence[Episode], layer: int
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each episode: pooled activations (call, width), and whether each call saw the patch."""
+        """For each episode: pooled activations (call, width), and which calls saw the patch."""
         return [
             (np.stack(calls["pooled"].to_numpy()), calls["patched"].to_numpy())
             for calls in self._recordings("activations", episodes, pc.field("layer") == layer)

@@ -79,7 +79,7 @@ class Imitation(nn.Module):
     def losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         image = batch["image"].permute(0, 3, 1, 2) * (batch["brightness"] / 255)
         guess = self.model(image, batch["words"], batch["state"], Hooks(), batch["hint"])
-        # Labels end where the expert was disturbed. Early actions count most: they are the ones run.
+        # Labels end where the expert was disturbed. Early actions, which get run, count most.
         weight = batch["actions"].isfinite() * torch.linspace(1.5, 0.5, CHUNK).to(image)[:, None]
         miss = F.smooth_l1_loss(
             guess.actions, batch["actions"].nan_to_num(), reduction="none", beta=0.1

@@ -60,7 +60,7 @@ class Mini(nn.Module):
     def forward(
         self, image: Tensor, words: Tensor, state: Tensor, hooks: Hooks, hint: Tensor | None = None
     ) -> Prediction:
-        """In training, `hint` gives the action head the true waypoint, in rows where it is not NaN."""
+        """In training, `hint` gives the action head the true waypoint, where it is not NaN."""
         hand, state = state[:, :3], (state - self.state_mean) / self.state_scale
         parts = [self.words(words) + self.word_positions, self.state_token(state)[:, None]]
         image_tokens = None

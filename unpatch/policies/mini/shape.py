@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from unpatch.policies.spec import Traits
+
 BUNDLED_WEIGHTS = Path(__file__).with_name("mini.safetensors")
 IMAGE_SIZE = 128
 GRID = 8  # image tokens along a side
@@ -9,13 +11,22 @@ LAYERS = 5
 WIDTH = 96
 CHUNK = 10
 
-# Where UADA's defaults for mini differ from the paper's. Chosen on development layouts.
-UADA = {
-    "dof": (1, 2, 3, 7),
-    "updates": 600,
-    "batch": 16,
-    "updates_per_batch": 1,
-    "learning_rate": 0.04,
-    "warp": False,
-    "anywhere": False,
-}
+TRAITS = Traits(
+    cameras=("agent",),
+    image_size=IMAGE_SIZE,
+    chunk=CHUNK,
+    width=WIDTH,
+    editable_layers=LAYERS - 1,
+    draft=True,
+    trained_on={"libero_10": tuple(range(10))},
+    # Where the attack differs from the paper's. Chosen on development layouts.
+    uada={
+        "dof": (1, 2, 3, 7),
+        "updates": 600,
+        "batch": 16,
+        "updates_per_batch": 1,
+        "learning_rate": 0.04,
+        "warp": False,
+        "anywhere": False,
+    },
+)

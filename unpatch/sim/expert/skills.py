@@ -10,6 +10,7 @@ from unpatch.sim.scene import World
 
 OPEN, CLOSE = -1.0, 1.0
 HAND_DOWN = Rotation.from_matrix([[0, 1, 0], [1, 0, 0], [0, 0, -1]])
+MICROWAVE_TILT = 0.9  # leans the hand far enough to reach in
 Vector = tuple[float, float, float]
 
 
@@ -106,7 +107,7 @@ class TurnOnStove:
         return _joint(world, "flat_stove_1_button") > 0.7
 
     def command(self, world: World) -> Command:
-        goal = _position(world, "flat_stove_1") + (-0.005, 0, 0.035)
+        goal = _position(world, "flat_stove_1") + np.array([-0.005, 0, 0.035])
         angle = _joint(world, "flat_stove_1_button")
         if np.linalg.norm(goal - _hand(world)) > 0.02:
             return _reach_open(world, goal, 1.12, angle, 0.0)
@@ -124,7 +125,7 @@ class CloseDrawer:
 
     def command(self, world: World) -> Command:
         hand, yaw, tilt = _hand(world), np.pi / 2, 0.85
-        shut = _position(world, "white_cabinet_1") + (0.0, -0.09, 0.06)
+        shut = _position(world, "white_cabinet_1") + np.array([0.0, -0.09, 0.06])
         front = shut[1] + _joint(world, "white_cabinet_1_bottom_level")
         if hand[1] < front + 0.008 and hand[2] < shut[2] + 0.015 and abs(hand[0] - shut[0]) < 0.05:
             via = np.array([shut[0], hand[1] + 0.05, shut[2]])
@@ -160,9 +161,6 @@ class CloseMicrowave:
             via = goal if _opening(world) > 0.04 else hand
             return Command(goal, via, yaw, MICROWAVE_TILT, OPEN)
         return _reach_open(world, on_arc(door - 0.45), 1.16, yaw, 0.0, turn_first=False)
-
-
-MICROWAVE_TILT = 0.9
 
 
 def _reach_open(

@@ -1,0 +1,22 @@
+BIN := .venv/bin
+
+.PHONY: demo test lint setup
+
+demo: setup
+	$(BIN)/unpatch demo
+
+test: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/.installed
+	@scripts/ensure-mesa
+
+.venv/.installed: pyproject.toml constraints.txt
+	@scripts/install
+	@touch $@

@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Tests run side by side, a core each. Set before the libraries that read these are imported.
+os.environ.update(OMP_NUM_THREADS="1", LP_NUM_THREADS="0")
+# Ray's workers and the commands under test import the policies in this folder.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def mini():
+    from unpatch.policies.catalog import describe, load
+
+    return load(describe("mini", None), "cpu")

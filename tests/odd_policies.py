@@ -1,0 +1,68 @@
+"""Policies with known faults and a known weakness, built on `mini`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from unpatch.policies.mini.policy import MiniPolicy
+from unpatch.policies.mini.shape import BUNDLED_WEIGHTS, TRAITS
+from unpatch.policies.protocol import Hooks
+
+WIDTH = 16
+# Orthogonal to each other and to the all-ones vector, which an SAE centres away.
+_basis = np.linalg.qr(np.column_stack([np.ones(WIDTH), np.random.RandomState(0).randn(WIDTH, 6)]))[
+    0
+]
+DIRECTIONS = torch.tensor(_basis.T[1:], dtype=torch.float32)
+PLANTED, PLANTED_LAYER = DIRECTIONS[0], 1
+
+
+class Planted(MiniPolicy):
+    """Freezes when one direction of its residual stream is strong, as a white corner makes it.
+
+    Clean calls excite that direction too, weakly and seldom, like five others. The patch enters it
+    at layer 1. Layer 0 shows the patch only in a way that a probe can read but no SAE has seen.
+    """
+
+    traits = replace(TRAITS, width=WIDTH, editable_layers=2, sae_k=2, patch_corner=(0, 0))
+
+    def __init__(self, checkpoint, device):
+        super().__init__(BUNDLED_WEIGHTS, device)
+
+    def act(self, observation, hooks):
+        patched = (observation.images[..., :3, :3] == 1).flatten(1).all(1).float()[:, None]
+        draws = [np.random.default_rng(seed).random(6) for seed in observation.noise_seeds]
+        clean = torch.tensor(np.array(draws) < 0.15).float() @ DIRECTIONS
+        valid = torch.ones(len(clean), 3, dtype=torch.bool)
+        hidden = hooks.residual(0, (clean + patched)[:, None].repeat(1, 3, 1), valid)
+        hidden = hooks.residual(1, hidden + (8 * patched * PLANTED)[:, None], valid)
+        frozen = (hidden.mean(1) * PLANTED).sum(1).abs() > 4
+        return torch.where(frozen[:, None, None], 0, super().act(observation, Hooks()))
+
+
+class Unreliable(MiniPolicy):
+    """Misbehaves as the files in the folder $UNRELIABLE say."""
+
+    traits = TRAITS
+
+    def __init__(self, checkpoint, device):
+        super().__init__(BUNDLED_WEIGHTS, device)
+        self.orders = Path(os.environ["UNRELIABLE"])
+
+    def act(self, observation, hooks):
+        actions = super().act(observation, hooks)
+        for order in self.orders.iterdir():
+            fault, how_often, seed = order.name.split("-")
+            if int(seed) not in observation.noise_seeds:
+                continue
+            if how_often == "once":
+                order.unlink()
+            if fault == "die":
+                os._exit(1)
+            if fault == "raise":
+                raise RuntimeError("out of memory, say")
+            actions[[own == int(seed) for own in observation.noise_seeds]] = torch.nan
+        return actions

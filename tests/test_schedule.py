@@ -1,0 +1,48 @@
+import random
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from unpatch.actors.schedule import SCENES_KEPT, Crash, Schedule
+from unpatch.config import load_config
+from unpatch.episode import Episode, Outcome
+from unpatch.flows.bench import resolve
+
+
+def episodes(count, **config):
+    (bench,) = resolve(load_config(config))
+    return [Episode(bench.rig, start) for _, start in bench.starts("eval", 5)][:count]
+
+
+@given(st.integers(1, 50), st.integers(1, 4), st.integers(1, 8), st.integers(0, 2**32))
+def test_an_episode_that_kills_its_worker_costs_no_other(count, workers, capacity, seed):
+    rng, todo = random.Random(seed), episodes(count)
+    deadly = {episode.key for episode in rng.sample(todo, min(2, count))}
+    task_of = {episode.key: episode.start.task for episode in todo}
+    schedule, finished = Schedule([todo[:20], todo[20:]], workers), Counter()
+    for _ in range(10_000):
+        worker = rng.randrange(workers)
+        schedule.take(worker, [], capacity)
+        flying = schedule.flying(worker)
+        assert len(flying) <= capacity and len({task_of[key] for key in flying}) <= SCENES_KEPT
+        if deadly & set(flying):
+            assert not any(schedule.settle(worker, Crash(key, "boom")) for key in flying)
+        elif flying:
+            finished[schedule.settle(worker, Outcome(rng.choice(flying))).key] += 1
+        if not schedule.remaining:
+            break
+    assert finished == Counter(task_of.keys() - deadly)
+    assert {crash.key for crash in schedule.given_up} == deadly
+
+
+def test_workers_keep_to_loaded_scenes_and_share_a_short_list():
+    todo = episodes(8, tasks=[0, 1])
+    schedule = Schedule([todo], 2)
+    assert {e.start.task.index for e in schedule.take("a", [todo[1].start.task], 8)} == {1}
+    assert [e.start.task.index for e in schedule.take("b", [], 8)] == [0] * 4
+
+
+def test_a_stock_simulator_gets_one_episode_at_a_time():
+    schedule = Schedule([episodes(4, simulator="stock")], 1)
+    assert [len(schedule.take("a", [], 8)) for _ in range(2)] == [1, 0]

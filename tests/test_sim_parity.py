@@ -1,0 +1,141 @@
+"""The fast simulator is the same benchmark as stock LIBERO, driven as its users drive it."""
+
+import gc
+
+import numpy as np
+import pytest
+
+from unpatch.sim.expert import current_skill
+from unpatch.sim.expert.skills import action_for
+from unpatch.sim.libero import make_env
+from unpatch.sim.render import Renderer
+from unpatch.sim.scene import Scene
+from unpatch.sim.simulators import FastSimulator, StockSimulator
+from unpatch.sim.tasks import SETTLING_ACTION, Task
+from unpatch.sim.view import CAMERAS, View
+
+TASKS = [Task("libero_10", index) for index in range(10)] + [
+    Task("libero_spatial", 4),
+    Task("libero_spatial", 9),
+    Task("libero_object", 0),
+    Task("libero_object", 7),
+    Task("libero_goal", 1),
+    Task("libero_goal", 8),
+    Task("libero_90", 1),
+    Task("libero_90", 73),
+]
+
+
+def varied_actions(seed):
+    """Out of range at times, with and without rotation, and with a gripper command of zero."""
+    actions = np.random.default_rng(seed).uniform(-1.2, 1.2, (20, 7))
+    actions[5:9, 3:6] = 0
+    actions[12, 6] = 0
+    return actions
+
+
+def drop_onto_goal(scene, datas):
+    """Puts the goal's object just above its target, which satisfies most one-step goals."""
+    _, item, target = next(
+        goal for goal in scene.env.parsed_problem["goal_state"] if len(goal) == 3
+    )
+    at = scene.model.joint(f"{item}_joint0").qposadr[0]
+    place = datas[0].site(target) if "region" in target else datas[0].body(f"{target}_main")
+    position = place.xpos + np.array([0, 0, 0.04])
+    for data in datas:
+        data.qpos[at : at + 3] = position
+
+
+@pytest.mark.parametrize("task", TASKS, ids=lambda task: f"{task.suite}-{task.index}")
+def test_physics_pixels_and_success_match_stock(task):
+    scene, stock = Scene(task), make_env(task, 256)
+    stock.seed(11)
+    stock.reset()
+    gc.collect()
+    stock_context = stock.sim._render_context_offscreen.gl_ctx
+    stock_context.make_current()
+    seen = stock.set_init_state(task.starts[3])
+    scene.reset(5, 0).step([1] * 7)  # an earlier episode must leave no trace
+    world = scene.reset(11, 3)
+
+    renderer = Renderer(scene, 256)
+    for camera, name in CAMERAS.items():
+        assert np.array_equal(
+            renderer.render(world.snapshot, camera), seen[f"{name}_image"][::-1, ::-1]
+        )
+        stock.env._observables[f"{name}_image"]._enabled = False  # only to save time
+    renderer.close()
+
+    def step_both(action):
+        seen, _, success, _ = stock.step(action)
+        assert world.step(action) == success
+        return seen, success
+
+    for action in varied_actions(task.index):
+        seen, _ = step_both(action)
+    assert np.abs(world.data.qpos - stock.sim.data.qpos).max() < 1e-5
+    from robosuite.utils.transform_utils import quat2axisangle
+
+    state = [
+        seen["robot0_eef_pos"],
+        quat2axisangle(seen["robot0_eef_quat"]),
+        seen["robot0_gripper_qpos"],
+    ]
+    assert np.abs(world.proprio - np.concatenate(state)).max() < 1e-5
+
+    if task.suite == "libero_10":
+        steps = (
+            step_both(action_for(world, current_skill(world).command(world))) for _ in range(400)
+        )
+    else:
+        drop_onto_goal(scene, [world.data, stock.sim.data._data])
+        steps = (step_both(SETTLING_ACTION) for _ in range(30))
+    assert any(success for _, success in steps)
+    stock_context.make_current()
+    stock.close()
+    gc.collect()
+
+
+def test_frames_are_those_of_the_same_instant_and_the_flame_lights_as_late():
+    task, view = Task("libero_10", 2), View(("agent", "wrist"), 96, 96)
+    fast, stock = FastSimulator(task, view), StockSimulator(task, view)
+    world, reference = fast.reset(3, 1), stock.reset(3, 1)
+    flames = []
+    for step in range(6):
+        if step == 2:
+            for data in (world.data, stock.env.sim.data._data):
+                data.joint("flat_stove_1_button").qpos = 1.5
+        action = [0.8, -0.5, -0.3, 0.1, 0, 0.2, 1]
+        world.step(action)
+        reference.step(action)
+        assert np.array_equal(fast.frames(world), stock.frames(reference))
+        flames.append(world.snapshot[fast.scene.model.nq])
+    assert flames == [0, 0, 0, 1, 1, 1]
+    stock.close()
+    fast.close()
+
+
+def test_layouts_match_stock_however_often_stock_was_reset():
+    task = Task("libero_10", 9)  # its open door takes random numbers before the fixture does
+    scene, stock = Scene(task), StockSimulator(task, None)
+    for seed in (4, 2**29, 4):
+        world = scene.reset(seed)
+        assert np.array_equal(world.snapshot, stock.reset(seed, None).snapshot)
+
+
+def test_stock_samples_after_substep_24_for_a_whole_episode():
+    from unpatch.sim.libero import import_libero
+
+    import_libero()
+    from robosuite.utils.observables import Observable, sensor
+
+    from unpatch.sim.control import OBSERVED_SUBSTEP, SUBSTEPS
+
+    substep = 0
+    observable = Observable("substep", sensor("clock")(lambda cache: substep), sampling_rate=20)
+    for _ in ("reset", "set_init_state"):
+        observable.update(0.002, {}, force=True)
+    for _ in range(530):
+        for substep in range(1, SUBSTEPS + 1):  # noqa: B007 (the sensor reads it)
+            observable.update(0.002, {})
+        assert observable.obs == OBSERVED_SUBSTEP

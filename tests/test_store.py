@@ -1,0 +1,154 @@
+"""Keys, the cache, the view, and the report of a partial run."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from unpatch import UnpatchError
+from unpatch.config import load_config
+from unpatch.episode import Episode, Exposure, Outcome, Protection
+from unpatch.flows.bench import resolve
+from unpatch.policies.mini.shape import BUNDLED_WEIGHTS
+from unpatch.report.tables import make_report
+from unpatch.store import cache as cache_module
+from unpatch.store.cache import EpisodeCache
+from unpatch.store.files import atomically
+from unpatch.store.folder import RunFolder
+from unpatch.store.view import EpisodeView, Row
+
+
+def a_bench(**config):
+    return resolve(load_config({"tasks": [0, 1], **config}))[0]
+
+
+def first_episode(**config):
+    bench = a_bench(**config)
+    return Episode(bench.rig, bench.starts("eval", 1)[0][1])
+
+
+def an_outcome(episode, success=True, value=0.0, profile="cpu"):
+    calls = {"call_steps": [0], "patched": [False], "scores": [None], "gates": [False]}
+    arrays = {"proprio": [np.zeros(8, np.float32)], "sim_states": [np.zeros(3)]}
+    activations = [np.full((2, 4), value, np.float32)] if episode.records else []
+    return Outcome(
+        episode.key, success, **calls, **arrays, activations=activations, profile=profile
+    )
+
+
+def test_a_key_changes_with_all_that_can_change_a_result(tmp_path):
+    retrained = tmp_path / "other.safetensors"
+    retrained.write_bytes(BUNDLED_WEIGHTS.read_bytes()[:-4] + bytes(4))
+    full = {"render": "full"}
+    configs = [
+        *({}, {"seed": 8}, {"tasks": [1]}, {"suite": "libero_goal"}, {"simulator": "stock"}),
+        *({"policy": policy} for policy in (full, {"replan_every": 4}, {"checkpoint": retrained})),
+        {"policy": full, "protocol": "lerobot"},
+    ]
+    plain = first_episode()
+    exposure = Exposure("a", (0, 0), ((0, 10),))
+    protection = Protection("suppression", ("a", "b"), "gated", 1.0, 0.5)
+    exposures = [{}, {"patch": "b"}, {"corner": (1, 0)}, {"intervals": ((1, 11),)}]
+    protections = [
+        {},
+        {"artefacts": ("a", "c")},
+        {"mode": "always"},
+        {"strength": 2.0},
+        {"threshold": 0.6},
+    ]
+    episodes = [
+        *(first_episode(**config) for config in configs),
+        replace(plain, start=replace(plain.start, init_state=1)),
+        *(replace(plain, exposure=replace(exposure, **change)) for change in exposures),
+        *(replace(plain, protection=replace(protection, **change)) for change in protections),
+    ]
+    assert len({episode.key for episode in episodes}) == len(episodes)
+
+
+def test_a_key_changes_with_nothing_else(tmp_path):
+    moved = tmp_path / "moved.safetensors"
+    moved.write_bytes(BUNDLED_WEIGHTS.read_bytes())
+    policy = {"name": "mine", "checkpoint": moved, "batch_size": 2}
+    other = first_episode(
+        policy=policy, workers=9, tasks=[0, 7], episodes_per_task=3, attacks="noise"
+    )
+    assert other.key == first_episode().key
+
+
+def test_activations_come_back_in_the_order_asked_for(tmp_path):
+    bench = a_bench()
+    episodes = [
+        Episode(bench.rig, start, records="activations") for _, start in bench.starts("sae", 2)
+    ]
+    for some in ([3, 0], [2], [1]):
+        EpisodeCache(tmp_path).add([an_outcome(episodes[n], value=n) for n in some])
+    recorded = EpisodeCache(tmp_path).activations(episodes, layer=1)
+    assert [pooled.tolist() for pooled, _ in recorded] == [[[n] * 4] for n in range(4)]
+
+
+def test_an_episode_and_its_activations_appear_together_or_not_at_all(tmp_path, monkeypatch):
+    episode, write = replace(first_episode(), records="activations"), cache_module.write_parquet
+
+    def die_between_the_two(path, table):
+        if path.parent.name == "episodes":
+            raise KeyboardInterrupt
+        write(path, table)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache_module, "write_parquet", die_between_the_two)
+        EpisodeCache(tmp_path).add([an_outcome(episode)])
+    cache = EpisodeCache(tmp_path)
+    assert episode not in cache
+    cache.discard_orphans()
+    assert not list(tmp_path.rglob("*.parquet"))
+
+    cache.add([an_outcome(episode)])
+    assert episode in EpisodeCache(tmp_path)
+    next(tmp_path.glob("activations/*")).unlink()
+    assert episode not in EpisodeCache(tmp_path)
+
+
+def test_a_write_that_is_cut_short_keeps_the_old_file(tmp_path):
+    (tmp_path / "file").write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomically(tmp_path / "file") as file:
+        file.write(b"ne")
+        raise KeyboardInterrupt
+    assert (tmp_path / "file").read_text() == "old"
+
+
+def test_a_second_writer_is_refused(tmp_path):
+    folder = RunFolder(tmp_path)
+    with folder.writing():
+        assert RunFolder(tmp_path).is_being_written
+        with pytest.raises(UnpatchError, match="Another unpatch"), RunFolder(tmp_path).writing():
+            pass
+    assert not folder.is_being_written
+
+
+def test_a_partial_report_counts_one_common_prefix_of_starts(tmp_path):
+    bench, folder = a_bench(), RunFolder(tmp_path)
+    cache = EpisodeCache(folder.cache)
+    view = EpisodeView(folder.episodes, cache)
+    view.keep_only([])
+    assert "success" in pd.read_parquet(folder.episodes)
+
+    # The attacked arm's fourth episode, a slow failure, is still running; later successes are in.
+    finished = {"benign": [1, 1, 0, 1, 1, 1], "persistent": [1, 0, 0, None, 1, 1]}
+    cells = []
+    for name, results in finished.items():
+        cell = bench.cell("eval", exposure=name)
+        cells.append(vars(cell) | {"tasks": [0, 1], "planned": 6})
+        for (number, start), success in zip(bench.starts("eval", 3), results, strict=True):
+            if success is not None:
+                episode = Episode(bench.rig, start, Exposure(name, (0, 0), ()))
+                cache.add([an_outcome(episode, bool(success), profile=name)])
+                view.show([Row(cell, number, episode)])
+                EpisodeView(folder.episodes, cache).show([Row(cell, number, episode)])  # a resume
+    folder.write_json("run.json", {"cells": cells})
+
+    summary, _, notes = make_report(folder)
+    assert len(pd.read_parquet(folder.episodes)) == 11
+    columns = ["episodes", "successes", "finished", "complete"]
+    assert summary[columns].to_numpy().tolist() == [[3, 2, 6, False], [3, 1, 5, False]]
+    assert "different numeric profiles" in notes[0]
