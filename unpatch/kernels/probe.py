@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, log_expit
 
 
 class Probe(NamedTuple):
@@ -33,7 +33,7 @@ def fit_probe(
 ) -> Probe:
     """Class-balanced, with the C that detects most of `patched` at `fpr` on `clean`.
 
-    A tie goes to the smaller C.
+    Ties are common, and go to the lower class-balanced log loss.
     """
     from sklearn.linear_model import LogisticRegression  # a second to import, and seldom needed
     from threadpoolctl import threadpool_limits
@@ -43,11 +43,13 @@ def fit_probe(
         model.fit(training.pooled.astype(np.float64), training.patched)
         return Probe(model.coef_[0], float(model.intercept_[0]), c)
 
-    def recall(probe: Probe) -> float:
-        return np.mean(expit(probe.logits(patched)) > threshold_at(probe.logits(clean), fpr))
+    def merit(probe: Probe) -> tuple[float, float]:
+        negatives, positives = probe.logits(clean), probe.logits(patched)
+        recall = np.mean(expit(positives) > threshold_at(negatives, fpr))
+        return recall, log_expit(positives).mean() + log_expit(-negatives).mean()
 
     with threadpool_limits(1):  # the thread count would change the rounding
-        return max(map(fit, sorted(cs)), key=recall)
+        return max(map(fit, sorted(cs)), key=merit)
 
 
 def threshold_at(clean_logits: np.ndarray, fpr: float) -> float:

@@ -73,7 +73,8 @@ def make_report(folder: RunFolder) -> Report:
 
 
 def write_report(folder: RunFolder) -> None:
-    for name, table in zip(REPORT_FILES, make_report(folder), strict=False):
+    summary, detection, _ = make_report(folder)
+    for name, table in zip(REPORT_FILES, (summary, detection), strict=True):
         write_atomically(folder.report / name, table.map(_inert).to_csv(index=False).encode())
 
 

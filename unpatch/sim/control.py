@@ -5,7 +5,7 @@ in another file changes.
 """
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite.binding
 import mujoco
@@ -24,9 +24,9 @@ llvmlite.binding.load_library_permanently(
     str(next(Path(mujoco.__file__).parent.glob("libmujoco.so*")))
 )
 _address = types.uintp
-_mj_step1 = types.ExternalFunction("mj_step1", types.void(_address, _address))
-_mj_step2 = types.ExternalFunction("mj_step2", types.void(_address, _address))
-_mj_jac_site = types.ExternalFunction("mj_jacSite", types.void(*[_address] * 4, types.intc))
+_mj_step1: Any = types.ExternalFunction("mj_step1", types.void(_address, _address))
+_mj_step2: Any = types.ExternalFunction("mj_step2", types.void(_address, _address))
+_mj_jac_site: Any = types.ExternalFunction("mj_jacSite", types.void(*[_address] * 4, types.intc))
 
 compiled = numba.njit(cache=True, error_model="numpy")
 
