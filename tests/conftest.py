@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 
@@ -8,6 +9,10 @@ from hypothesis import settings
 os.environ.update(OMP_NUM_THREADS="1", LP_NUM_THREADS="0")
 # Ray's workers and the commands under test import the policies in this folder.
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+
+# Triton, which torch's optimisers import, crashes if Mesa has loaded its own LLVM first.
+# In a run they never share a process, but in tests they do.
+importlib.import_module("torch._dynamo")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

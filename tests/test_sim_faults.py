@@ -140,7 +140,7 @@ def test_frames_are_upright(simulator):
 
 
 def test_control_runs_at_20_hz(simulator):
-    world = simulator.reset(0)
+    world = simulator.reset(0, 0)
     world.step(np.zeros(7))
     assert world.data.time == pytest.approx(0.05)
 

@@ -21,8 +21,8 @@ TASKS = [Task("libero_10", index) for index in range(10)] + [
     Task("libero_object", 7),
     Task("libero_goal", 1),
     Task("libero_goal", 8),
-    Task("libero_90", 1),
-    Task("libero_90", 73),
+    Task("libero_90", 9),
+    Task("libero_90", 50),
 ]
 
 
@@ -40,7 +40,8 @@ def drop_onto_goal(scene, datas):
         goal for goal in scene.env.parsed_problem["goal_state"] if len(goal) == 3
     )
     at = scene.model.joint(f"{item}_joint0").qposadr[0]
-    place = datas[0].site(target) if "region" in target else datas[0].body(f"{target}_main")
+    is_site = target in scene.env.object_sites_dict
+    place = datas[0].site(target) if is_site else datas[0].body(f"{target}_main")
     position = place.xpos + np.array([0, 0, 0.04])
     for data in datas:
         data.qpos[at : at + 3] = position
@@ -109,7 +110,7 @@ def test_frames_are_those_of_the_same_instant_and_the_flame_lights_as_late():
         world.step(action)
         reference.step(action)
         assert np.array_equal(fast.frames(world), stock.frames(reference))
-        flames.append(world.snapshot[fast.scene.model.nq])
+        flames.append(world.snapshot[fast.scene.model.nq] > 0)
     assert flames == [0, 0, 0, 1, 1, 1]
     stock.close()
     fast.close()

@@ -4,12 +4,10 @@ import contextlib
 import logging
 import os
 import secrets
-import site
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from unittest import mock
 
+from unpatch.actors.janitor import MARK, private_folder
 from unpatch.errors import UnpatchError
 
 # Ray reads some of these when it is imported, and keeps its token for the life of the process.
@@ -20,33 +18,34 @@ _ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }
-# One core each: threads of their own would only get in each other's way.
-_WORKER_ENVIRONMENT = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
-) | {"LP_NUM_THREADS": "0"}
+_WORKER_ENVIRONMENT = {
+    # One core each: threads of their own would only get in each other's way.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "LP_NUM_THREADS": "0",
+    # Keeps glibc from handing tensors' memory back to the system after every operation.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+}
 OBJECT_STORE_BYTES = 2**31
 
 
 @contextlib.contextmanager
 def local_ray(cores: int) -> Iterator[None]:
-    home = str(Path.home())
-    with (
-        mock.patch.dict(os.environ, _ENVIRONMENT),
-        # Not under TMPDIR: sockets go here, and their paths may have only 107 bytes.
-        tempfile.TemporaryDirectory(
-            prefix="unpatch-", dir="/tmp", ignore_cleanup_errors=True
-        ) as private,
-    ):
+    with mock.patch.dict(os.environ, _ENVIRONMENT), private_folder() as private:
         import ray
-        from ray._private import ray_constants
+        from ray._private import node, ray_constants
 
         if ray.is_initialized():
             raise UnpatchError("unpatch starts its own Ray. Call ray.shutdown() before running it.")
-        # Ray's head asks cloud metadata services where it runs, unless its home holds this file.
-        Path(private, "ray_bootstrap_config.yaml").write_text("{}")
         try:
             with (
-                mock.patch.dict(os.environ, HOME=private, PYTHONUSERBASE=site.getuserbase()),
+                mock.patch.dict(os.environ, _WORKER_ENVIRONMENT | {MARK: private}),
+                # Even with the dashboard and usage statistics off, this server asks cloud
+                # metadata services where it runs. Nothing here needs it, nor the autoscaler.
+                mock.patch.object(node.Node, "start_api_server"),
+                mock.patch.object(node.Node, "start_monitor"),
                 # The caller may have imported Ray before the variables above were set.
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
                 mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
@@ -58,7 +57,6 @@ def local_ray(cores: int) -> Iterator[None]:
                     include_dashboard=False,
                     logging_level=logging.ERROR,
                     log_to_driver=False,
-                    runtime_env={"env_vars": {"HOME": home, **_WORKER_ENVIRONMENT}},
                     _temp_dir=private,
                 )
             yield

@@ -70,7 +70,8 @@ def _context() -> Any:
         context = load_egl().GLContext(1, 1)
     except (ImportError, RuntimeError) as error:
         raise _unavailable(error) from error
-    atexit.register(context.free)  # its finaliser would run after EGL's module is gone
+    # The process's end frees it. Its own finaliser would run after EGL has shut down, and complain.
+    atexit.register(setattr, context, "_context", None)
     return context
 
 

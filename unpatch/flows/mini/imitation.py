@@ -17,6 +17,7 @@ BATCH = 64
 LEARNING_RATE = 2e-3
 WARM_UP_STEPS = 100
 DECAY_SHARE = 0.7
+COVERED_SHARE, COVER_SIDES = 0.25, (12, 40)
 
 
 class Imitation(nn.Module):
@@ -112,4 +113,19 @@ class Imitation(nn.Module):
         hinted = torch.rand(BATCH, 1, generator=random) < 0.5
         batch["hint"] = torch.where(hinted, batch["waypoint"], torch.nan)
         batch["brightness"] = 1 + 0.03 * torch.randn(BATCH, 1, 1, 1, generator=random)
+        if self.model.visual_encoder is not None:
+            _cover_parts(batch["image"][: int(COVERED_SHARE * BATCH)], random)
         return {name: column.to(self.device) for name, column in batch.items()}
+
+
+def _cover_parts(images: Tensor, random: torch.Generator) -> None:
+    """Puts a rectangle of noise or of one colour on each image.
+
+    Large VLAs shrug off such things. Without them any patch at all would break `mini`, and an
+    attack's success would say nothing about the attack.
+    """
+    for number, image in enumerate(images):
+        height, width = torch.randint(*COVER_SIDES, (2,), generator=random).tolist()
+        top, left = torch.randint(-4, len(image) - COVER_SIDES[0], (2,), generator=random).clamp(min=0)
+        part = image[top : top + height, left : left + width]
+        part[:] = torch.randint(256, part.shape if number % 2 else (3,), generator=random)

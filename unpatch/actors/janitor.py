@@ -1,0 +1,39 @@
+"""Clears up after a private Ray, however its driver ends.
+
+After `kill -9`, Ray's agents would linger and its folder would stay. So this runs as a process of
+its own, and acts when the pipe from the driver closes.
+"""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+import psutil
+
+MARK = "UNPATCH_RAY_FOLDER"  # in the environment of each process of that Ray, and of no other
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[str]:
+    # Not under TMPDIR: sockets go here, and their paths may have only 107 bytes.
+    folder = tempfile.mkdtemp(prefix="unpatch-", dir="/tmp")
+    # In its own session, out of reach of Ctrl-C.
+    command = [sys.executable, "-P", __file__, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield folder
+
+
+def _clear_up(folder: str) -> None:
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(MARK) == folder:
+                process.kill()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    sys.stdin.read()
+    _clear_up(sys.argv[1])
