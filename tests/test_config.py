@@ -145,4 +145,6 @@ def test_only_the_stages_that_the_cells_need_are_planned():
         "collect for probe": 20,
         "evaluate": 2 * 4,
     }
+    rates = [{"fpr": 0.01}, {"fpr": 0.05}]
+    assert to_do(exposures=3, defenses="gated", threshold=rates)["evaluate"] == 2 * 2
     assert to_do()["tune"] == 3 * 4 * (1 + 16)

@@ -16,6 +16,11 @@ import psutil
 MARK = "UNPATCH_RAY_FOLDER"  # in the environment of each process of that Ray, and of no other
 
 
+def marked(folder: str) -> dict[str, str]:
+    """The variables to start Ray with. Without the second, process titles overwrite the first."""
+    return {MARK: folder, "SPT_NOENV": "1"}
+
+
 @contextlib.contextmanager
 def private_folder() -> Iterator[str]:
     # Not under TMPDIR: sockets go here, and their paths may have only 107 bytes.

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterator
 from unittest import mock
 
-from unpatch.actors.janitor import MARK, private_folder
+from unpatch.actors.janitor import marked, private_folder
 from unpatch.errors import UnpatchError
 
 # Ray reads some of these when it is imported, and keeps its token for the life of the process.
@@ -41,7 +41,7 @@ def local_ray(cores: int) -> Iterator[None]:
             raise UnpatchError("unpatch starts its own Ray. Call ray.shutdown() before running it.")
         try:
             with (
-                mock.patch.dict(os.environ, _WORKER_ENVIRONMENT | {MARK: private}),
+                mock.patch.dict(os.environ, _WORKER_ENVIRONMENT | marked(private)),
                 # Even with the dashboard and usage statistics off, this server asks cloud
                 # metadata services where it runs. Nothing here needs it, nor the autoscaler.
                 mock.patch.object(node.Node, "start_api_server"),

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import ray
+import torch
 from ray.exceptions import RayError, RayTaskError
 
 from unpatch.actors.policy_host import PolicyHost
@@ -47,7 +48,7 @@ class Pool:
         self._workers, self._assets = workers, assets
         # Ray's own count of cores ignores the affinity that taskset and SLURM set.
         self._cores = sorted(os.sched_getaffinity(0))
-        self._gpus = int(ray.cluster_resources().get("GPU", 0))
+        self._gpus = int(ray.cluster_resources().get("GPU", 0)) if torch.cuda.is_available() else 0
         self._policy_count = min(self._gpus, workers) or math.ceil(
             workers / SIMULATORS_PER_CPU_POLICY
         )

@@ -12,7 +12,7 @@ from unpatch.errors import UnpatchError
 from unpatch.flows.bench import Attack, Bench
 from unpatch.flows.collect import probe_rollouts
 from unpatch.flows.runner import Runner
-from unpatch.flows.session import Job, Session, episodes_of, keys_of, once, recipe_key
+from unpatch.flows.session import Job, Session, episodes_of, keys_of, once, recipe_key, unknown
 from unpatch.kernels.probe import Labelled, fit_probe, split_pairs, threshold_at
 from unpatch.kernels.statistics import detection_rates
 from unpatch.store.artefacts import Artefact
@@ -69,8 +69,8 @@ def probe(session: Session, bench: Bench, attack: Attack) -> Artefact:
 
 
 def threshold_for(probe: Artefact, fpr: float) -> float:
-    """The paper's rule, on clean development rollouts. In a plan it may not be known yet: NaN."""
-    return threshold_at(probe["clean_logits"], fpr) if probe.arrays else math.nan
+    """The paper's rule, on clean development rollouts."""
+    return threshold_at(probe["clean_logits"], fpr) if probe.arrays else unknown(probe.digest, fpr)
 
 
 def logits_worth_trying(probe: Artefact) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, NamedTuple
 from unpatch.config import Config
 from unpatch.episode import BEHAVIOUR, Episode
 from unpatch.flows.bench import Bench
-from unpatch.kernels.seeds import digest
+from unpatch.kernels.seeds import derive_seed, digest
 from unpatch.store.artefacts import Artefact, ArtefactStore
 from unpatch.store.cache import EpisodeCache
 from unpatch.store.folder import RunFolder
@@ -58,6 +58,11 @@ class Session(ABC):
 def recipe_key(*ingredients: Any) -> str:
     """An artefact's key, from all that goes into it."""
     return digest(BEHAVIOUR, ingredients)
+
+
+def unknown(*what: Any) -> float:
+    """Stands, in a plan, for a λ or τ that is yet to be found. Each differs from every other."""
+    return 1 + derive_seed(what) / 2**60
 
 
 def episodes_of(rows: Sequence[Row]) -> list[Episode]:

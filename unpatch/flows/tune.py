@@ -1,6 +1,5 @@
 """Tunes λ and τ in closed loop: the gated defense against no defense, on paired fresh layouts."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from unpatch.flows.arms import Arm, rows_of
 from unpatch.flows.bench import Attack, Bench
 from unpatch.flows.feature import feature
 from unpatch.flows.probe import logits_worth_trying, probe
-from unpatch.flows.session import Job, Session, keys_of, once, recipe_key
+from unpatch.flows.session import Job, Session, keys_of, once, recipe_key, unknown
 from unpatch.kernels.search import Range, Trial, ask, winner
 from unpatch.kernels.seeds import derive_seed
 from unpatch.store.view import Row
@@ -33,7 +32,7 @@ def tune(
     strengths: Strengths | None,
     threshold: float | None,
 ) -> Tuned:
-    """Searches for whichever of `strengths` and `threshold` is None. A plan gets NaN."""
+    """Searches for whichever of `strengths` and `threshold` is None."""
     return _Study(session, bench, attack, random_for, strengths, threshold).run()
 
 
@@ -60,7 +59,8 @@ class _Study:
             for first in range(0, config.trials, config.round_size):
                 self._try(self._ask(first, min(config.round_size, config.trials - first)))
         if not self.complete:
-            return Tuned(None if self.strengths else math.nan, math.nan)
+            value = unknown(self.fitted.digest, self.strengths, self.threshold)
+            return Tuned(None if self.strengths else value, value)
         return self._conclude()
 
     def _ask(self, first: int, count: int) -> list[dict[str, float]]:
@@ -83,8 +83,8 @@ class _Study:
             question, known, self.fitted.digest, self.probe.digest, keys_of(self.baseline[0])
         )
         stored = self.session.artefact(Job("tune", "round", key, count, "trials", 0.1), make)
-        if not stored.arrays:  # a plan: any distinct values count the same number of episodes
-            return [dict.fromkeys(space, 1 + (first + n + 1) * 1e-6) for n in range(count)]
+        if not stored.arrays:
+            return [dict.fromkeys(space, unknown(key, n)) for n in range(count)]
         return [{name: float(stored[name][n]) for name in space} for n in range(count)]
 
     def _try(self, candidates: list[dict[str, float]]) -> None:

@@ -18,7 +18,9 @@ class View:
     def resized(self, frames: list[np.ndarray]) -> np.ndarray:
         """One frame per camera to uint8 (camera, image_size, image_size, 3)."""
         size = (self.image_size, self.image_size)
-        pictures = (Image.fromarray(frame).resize(size, Image.Resampling.BILINEAR) for frame in frames)
+        pictures = (
+            Image.fromarray(frame).resize(size, Image.Resampling.BILINEAR) for frame in frames
+        )
         return np.stack([np.asarray(picture) for picture in pictures])
 
 

@@ -54,9 +54,11 @@ class Imitation(nn.Module):
 
     def fit(self, first_step: int, steps: int) -> Iterator[dict[str, float]]:
         """Takes a step for each item drawn, and yields that step's losses."""
+        # Emulated bfloat16 is many times slower than float32.
+        halved = self.device == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
         for step in range(first_step, steps):
             rate = min((step + 1) / WARM_UP_STEPS, 1.0, (1 - step / steps) / DECAY_SHARE)
-            with torch.autocast(self.device, torch.bfloat16):
+            with torch.autocast(self.device, torch.bfloat16, enabled=halved):
                 parts = self.losses(self._batch(step))
             self.zero_grad()
             torch.stack(list(parts.values())).sum().backward()
@@ -126,6 +128,8 @@ def _cover_parts(images: Tensor, random: torch.Generator) -> None:
     """
     for number, image in enumerate(images):
         height, width = torch.randint(*COVER_SIDES, (2,), generator=random).tolist()
-        top, left = torch.randint(-4, len(image) - COVER_SIDES[0], (2,), generator=random).clamp(min=0)
+        top, left = torch.randint(-4, len(image) - COVER_SIDES[0], (2,), generator=random).clamp(
+            min=0
+        )
         part = image[top : top + height, left : left + width]
         part[:] = torch.randint(256, part.shape if number % 2 else (3,), generator=random)

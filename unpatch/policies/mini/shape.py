@@ -22,7 +22,7 @@ TRAITS = Traits(
     # Where the attack differs from the paper's. Chosen on development layouts.
     uada={
         "dof": (1, 2, 3, 7),
-        "updates": 600,
+        "updates": 400,
         "batch": 16,
         "updates_per_batch": 1,
         "learning_rate": 0.04,
