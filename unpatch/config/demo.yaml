@@ -1,7 +1,7 @@
 # Every stage of Detect and Suppress, on budgets that fit a laptop.
 policy: mini
 suite: libero_10
-tasks: [2, 4, 5, 6]
+tasks: [4, 6, 8, 9]
 episodes_per_task: 5
 attacks: [{kind: uada, rollouts_per_task: 3}]
 exposures: [benign, 10, persistent]

@@ -22,10 +22,10 @@ TRAITS = Traits(
     # Where the attack differs from the paper's. Chosen on development layouts.
     uada={
         "dof": (1, 2, 3, 7),
-        "updates": 400,
+        "updates": 800,
         "batch": 16,
         "updates_per_batch": 1,
-        "learning_rate": 0.04,
+        "learning_rate": 0.15,
         "warp": False,
         "anywhere": False,
     },
