@@ -12,6 +12,7 @@ from unpatch.policies.mini.shape import BUNDLED_WEIGHTS, TRAITS
 from unpatch.policies.protocol import Hooks
 
 WIDTH = 16
+SCALE = 100  # large, as real activations are, beside the SAE's learning rate
 # Orthogonal to each other and to the all-ones vector, which an SAE centres away.
 _basis = np.linalg.qr(np.column_stack([np.ones(WIDTH), np.random.RandomState(0).randn(WIDTH, 6)]))[
     0
@@ -27,19 +28,19 @@ class Planted(MiniPolicy):
     at layer 1. Layer 0 shows the patch only in a way that a probe can read but no SAE has seen.
     """
 
-    traits = replace(TRAITS, width=WIDTH, editable_layers=2, sae_k=2, patch_corner=(0, 0))
+    traits = replace(TRAITS, width=WIDTH, editable_layers=2, sae_k=1, patch_corner=(0, 0))
 
     def __init__(self, checkpoint, device):
         super().__init__(BUNDLED_WEIGHTS, device)
 
     def act(self, observation, hooks):
         patched = (observation.images[..., :3, :3] == 1).flatten(1).all(1).float()[:, None]
-        draws = [np.random.default_rng(seed).random(6) for seed in observation.noise_seeds]
-        clean = torch.tensor(np.array(draws) < 0.15).float() @ DIRECTIONS
+        draws = [np.random.default_rng(seed).integers(14) for seed in observation.noise_seeds]
+        clean = torch.tensor(np.array(draws)[:, None] == np.arange(6)).float() @ DIRECTIONS
         valid = torch.ones(len(clean), 3, dtype=torch.bool)
-        hidden = hooks.residual(0, (clean + patched)[:, None].repeat(1, 3, 1), valid)
-        hidden = hooks.residual(1, hidden + (8 * patched * PLANTED)[:, None], valid)
-        frozen = (hidden.mean(1) * PLANTED).sum(1).abs() > 4
+        hidden = hooks.residual(0, SCALE * (clean + patched)[:, None].repeat(1, 3, 1), valid)
+        hidden = hooks.residual(1, hidden + (8 * SCALE * patched * PLANTED)[:, None], valid)
+        frozen = (hidden.mean(1) * PLANTED).sum(1).abs() > 4 * SCALE
         return torch.where(frozen[:, None, None], 0, super().act(observation, Hooks()))
 
 

@@ -148,3 +148,8 @@ def test_only_the_stages_that_the_cells_need_are_planned():
     rates = [{"fpr": 0.01}, {"fpr": 0.05}]
     assert to_do(exposures=3, defenses="gated", threshold=rates)["evaluate"] == 2 * 2
     assert to_do()["tune"] == 3 * 4 * (1 + 16)
+
+
+def test_an_unknown_last_stage_is_refused(tmp_path):
+    with pytest.raises(UnpatchError, match="'evalute' is not one of"):
+        unpatch.run({}, tmp_path, until="evalute")

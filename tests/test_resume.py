@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,11 @@ def start(folder, *overrides):
     (folder / "config.yaml").write_text(CONFIG)
     command = [UNPATCH, "run", "config.yaml", "--out", "out", *overrides]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return psutil.Popen(command, cwd=folder, start_new_session=True, **pipes)
+    # A shell's background jobs ignore Ctrl-C, and would pass that on.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return psutil.Popen(
+        command, cwd=folder, start_new_session=True, preexec_fn=heed_ctrl_c, **pipes
+    )
 
 
 def wait_for(process, condition):

@@ -27,8 +27,10 @@ def feature(session: Session, bench: Bench, attack: Attack, random_for: str | No
     r = ranking["r"]
     at, index = best_feature(r)
     if random_for:
-        alive = np.argwhere(ranking["alive"])
-        at, index = alive[derive_seed("feature", bench.seed, random_for) % len(alive)].tolist()
+        others = [pair for pair in np.argwhere(ranking["alive"]).tolist() if pair != [at, index]]
+        if not others:
+            raise UnpatchError(f"{random_for}: no feature but the best one is ever active.")
+        at, index = others[derive_seed("feature", bench.seed, random_for) % len(others)]
 
     layer, own = bench.sae_layers[at], r[at, :, index]
     strong, name = int((own > STRONG_CORRELATION).sum()), attack.config.label

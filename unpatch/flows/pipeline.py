@@ -6,9 +6,10 @@ import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from unpatch.config import Config
+from unpatch.errors import UnpatchError
 from unpatch.flows.attack import patch
 from unpatch.flows.bench import Bench, resolve
 from unpatch.flows.cells import evaluation_rows
@@ -38,6 +39,8 @@ def plan(config: Config, out: Path | None) -> list[Stage]:
 
 def run(config: Config, out: Path, until: Until = "evaluate") -> list[dict[str, Any]]:
     """Returns what the stages found."""
+    if until not in get_args(Until):
+        raise UnpatchError(f"until: '{until}' is not one of {', '.join(get_args(Until))}.")
     benches, folder = resolve(config), RunFolder(out)
     assets = find_assets(config.assets)
     with folder.writing(), contextlib.ExitStack() as cleanup:
