@@ -1,5 +1,6 @@
 import importlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,9 @@ from hypothesis import settings
 
 # Tests run side by side, a core each. Set before the libraries that read these are imported.
 os.environ.update(OMP_NUM_THREADS="1", LP_NUM_THREADS="0")
+# Without bytecode, each of the many processes here takes several seconds longer to start.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # Ray's workers and the commands under test import the policies in this folder.
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     import pandas as pd
 
+    from unpatch.policies.protocol import Policy
+
 type PathLike = str | os.PathLike[str]
 
 
@@ -39,3 +41,12 @@ def plan(
 
     folder = None if out is None else Path(out).expanduser()
     return pd.DataFrame(pipeline.plan(load_config(config, overrides), folder))
+
+
+def load_policy(policy: Mapping[str, Any] | str, device: str = "cpu") -> "Policy":
+    """A policy outside any run, given as an entry of a config's `policy`."""
+    from unpatch.config import load_config
+    from unpatch.policies.catalog import describe, load
+
+    (entry,) = load_config({"policy": policy}).policy
+    return load(describe(entry.kind, **entry.choices), device)

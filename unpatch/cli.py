@@ -3,7 +3,7 @@
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
 
@@ -120,6 +120,63 @@ def report(folder: Path, /) -> None:
     _show_report(folder)
 
 
+@app.command(sort_key=7)
+def serve(
+    source: Path,
+    /,
+    *overrides: str,
+    defense: str | None = None,
+    attack: str | None = None,
+    exposure: str | None = None,
+    host: str = "127.0.0.1",
+    port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8000,
+) -> None:
+    """Serve a run's defended policy over openpi's websocket protocol.
+
+    Args:
+        source: A run folder; or a config, if its defense needs no fitting.
+        overrides: Changes to its config, as key=value.
+        defense: Its name. The first that can be served, unless given.
+        attack: The attack that it was fitted on, if there are several.
+        exposure: Whose λ to use, if they differ.
+        host: The address to listen on. The protocol has no authentication.
+        port: 0 takes a free one.
+    """
+    from unpatch.flows.serve import serve
+
+    wanted = {"defense": defense, "attack": attack, "exposure": exposure}
+    serve(source, overrides, {key: name for key, name in wanted.items() if name}, host, port)
+
+
+@app.command(sort_key=8)
+def convert(
+    source: Path,
+    target: Path,
+    /,
+    *,
+    chunk: Count = 10,
+    state_in_prompt: bool = False,
+    precision: Literal["bfloat16", "float32"] = "bfloat16",
+    lora_scale: float = 1.0,
+) -> None:
+    """Convert an openpi JAX checkpoint of π0.5, and merge its LoRA.
+
+    The defaults are those of openpi's pi05_libero and of its LoRA variants.
+
+    Args:
+        source: The folder that holds `params` and `assets`.
+        target: A new folder, to give as policy.checkpoint.
+        chunk: The action_horizon that it was trained with.
+        state_in_prompt: Whether it was trained with discrete_state_input.
+        precision: Of the large matrices.
+        lora_scale: LoRA's alpha / rank in the attention layers.
+    """
+    from unpatch.policies.vla.convert import convert
+
+    merged = convert(source, target, chunk, state_in_prompt, precision, lora_scale)
+    print(f"Wrote {target}, with LoRA merged into {merged} weights.")
+
+
 def _add_stage_command(stage: Any, description: str) -> None:
     def command(config: Path, /, *overrides: str, out: Path) -> None:
         checked = _load(config, overrides)
@@ -135,7 +192,7 @@ for _stage in STAGES.items():
     _add_stage_command(*_stage)
 
 
-@app.command(sort_key=6)
+@app.command(sort_key=20)
 def train_mini(
     *,
     out: Path = Path("runs/mini"),

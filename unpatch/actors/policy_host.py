@@ -60,16 +60,18 @@ class PolicyHost:
     def _load(self, spec: PolicySpec, device: str) -> tuple[int, str]:
         torch.set_num_threads(1)  # on any machine, since the count changes how sums round
         torch.backends.cudnn.deterministic = True
-        inference = self._inference = Inference(load(spec, device), device, spec.batch_size)
-        if not inference.rows_are_independent(
+        on_cpu = device == "cpu"
+        batch_size = spec.batch_size if on_cpu else spec.gpu_batch_size or spec.batch_size
+        inference = self._inference = Inference(load(spec, device), device, batch_size)
+        if batch_size > 1 and not inference.rows_are_independent(
             (len(spec.cameras), spec.image_size, spec.image_size, 3)
         ):
             inference.batch_size = 1  # slower, but results must not depend on who shares a batch
-        on_cpu = device == "cpu"
         hardware = (
             torch.backends.cpu.get_cpu_capability() if on_cpu else torch.cuda.get_device_name()
         )
-        dtype = next(inference.policy.model.parameters()).dtype
+        largest = max(inference.policy.model.parameters(), key=torch.numel, default=None)
+        dtype = torch.float32 if largest is None else largest.dtype
         profile = (
             f"{device} {hardware}; torch {torch.__version__}; {dtype}; batch {inference.batch_size}"
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import ray
 import torch
 from ray.exceptions import RayError, RayTaskError
@@ -22,6 +23,7 @@ from unpatch.policies.spec import PolicySpec
 from unpatch.sim.tasks import Task
 
 SIMULATORS_PER_CPU_POLICY = 4
+LARGE_MODEL = 20_000_000  # parameters
 HUNG_AFTER_SECONDS = 600.0
 
 
@@ -49,9 +51,7 @@ class Pool:
         # Ray's own count of cores ignores the affinity that taskset and SLURM set.
         self._cores = sorted(os.sched_getaffinity(0))
         self._gpus = int(ray.cluster_resources().get("GPU", 0)) if torch.cuda.is_available() else 0
-        self._policy_count = min(self._gpus, workers) or math.ceil(
-            workers / SIMULATORS_PER_CPU_POLICY
-        )
+        self._policy_count = 1
         self._spec: PolicySpec | None = None
         self._policies: dict[int, _Policy] = {}
         self._simulators: dict[int, _Simulator] = {}
@@ -158,7 +158,16 @@ class Pool:
         if spec != self._spec:
             while self._policies:
                 ray.kill(self._policies.popitem()[1].actor)
-            self._spec = spec
+            self._spec, self._policy_count = spec, self._copies_of(spec)
+
+    def _copies_of(self, spec: PolicySpec) -> int:
+        if self._gpus:
+            return min(self._gpus, self._workers)
+        if spec.parameters < LARGE_MODEL:
+            return math.ceil(self._workers / SIMULATORS_PER_CPU_POLICY)
+        # It is the bottleneck, and runs on one thread: a copy for each core, as memory allows.
+        fitting = int(0.6 * psutil.virtual_memory().total / (4 * spec.parameters))
+        return max(1, min(self._workers, fitting))
 
     def _policy(self, simulator_number: int) -> _Policy:
         number = simulator_number % self._policy_count

@@ -1,6 +1,7 @@
 """Reads a config file and `key=value` overrides."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ STARTER = Path(__file__).with_name("starter.yaml")
 DEMO = Path(__file__).with_name("demo.yaml")
 LARGEST_FILE = 2**20
 MOST_VALUES = 100_000  # YAML's aliases let a small file stand for a huge one
-_PATH_KEYS = ("file", "checkpoint", "assets")
+_HUB_KEYS = ("checkpoint", "tokenizer")
+_PATH_KEYS = ("file", "assets", *_HUB_KEYS)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _SECTIONS_WITH_SHORTHAND = ("policy", "attacks", "defenses")
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
@@ -72,7 +75,9 @@ def _with_full_paths(values: Any, folder: Path) -> Any:
         if isinstance(value, list | tuple):
             return [copied(item, None, depth + 1) for item in value]
         if folded(key) in _PATH_KEYS and isinstance(value, str | Path):
-            return (folder / os.path.expanduser(value)).absolute()  # noqa: PTH111 (never raises)
+            path = (folder / os.path.expanduser(value)).absolute()  # noqa: PTH111 (never raises)
+            on_hub = folded(key) in _HUB_KEYS and _HUB_NAME.fullmatch(str(value))
+            return value if on_hub and not path.exists() else path
         return value
 
     return copied(values, None, 0)

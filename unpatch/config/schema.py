@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from unpatch.config.fields import (
     Choice,
@@ -19,6 +19,7 @@ from unpatch.config.fields import (
     folded_keys,
     shorthand_for,
 )
+from unpatch.config.policy import PolicyConfig
 from unpatch.sim.tasks import OFFICIAL_STARTS, Suite
 
 BENIGN, PERSISTENT, TUNE = "benign", "persistent", "tune"
@@ -59,25 +60,6 @@ def _threshold(value: Any) -> Any:
 
 Strengths = Many[Annotated[Strength, BeforeValidator(_strength)]]
 Thresholds = Many[Annotated[Threshold, BeforeValidator(_threshold)]]
-
-
-def _policy_kind(kind: str) -> str:
-    if ":" not in kind and folded(kind) != "mini":
-        raise ValueError(f"'{kind}' is not mini, nor a class named as package.module:Class")
-    return kind if ":" in kind else "mini"
-
-
-class PolicyConfig(Section):
-    kind: Annotated[str, AfterValidator(_policy_kind)] = "mini"
-    name: Name | None = None
-    checkpoint: Path | None = None
-    replan_every: Count = 5
-    render: Choice[Literal["draft", "full"]] | None = None
-    batch_size: Annotated[Count, Field(le=1024)] | None = None
-
-    @property
-    def label(self) -> str:
-        return self.name or self.kind
 
 
 class UadaConfig(Section):
@@ -125,6 +107,10 @@ class DefenseConfig(Section):
     @property
     def label(self) -> str:
         return self.name or self.kind
+
+    @property
+    def is_oracle(self) -> bool:
+        return self.kind == "oracle"
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:

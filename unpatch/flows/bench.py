@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from unpatch.attacks.ready_made import plain_patch, read_patch
-from unpatch.config.schema import BENIGN, PERSISTENT, AttackConfig, Config, PolicyConfig
+from unpatch.config.policy import PolicyConfig
+from unpatch.config.schema import BENIGN, PERSISTENT, AttackConfig, Config
 from unpatch.episode import Exposure, Rig, Start
 from unpatch.errors import UnpatchError
 from unpatch.kernels.schedule import INTERVAL_STEPS, draw_intervals
 from unpatch.kernels.seeds import Split, layout_seed
 from unpatch.policies.catalog import describe
-from unpatch.policies.spec import PolicySpec
-from unpatch.sim.tasks import PROTOCOLS, Task, task_names
+from unpatch.policies.spec import PolicySpec, Use
+from unpatch.sim.tasks import PROTOCOLS, Task, all_instructions, task_names
 from unpatch.sim.view import View
 from unpatch.store.schema import Cell
 
@@ -75,14 +76,25 @@ class Bench:
         return Cell(split, self.label, self.suite, self.seed, **condition)
 
 
-def resolve(config: Config) -> list[Bench]:
+def resolve(config: Config, whole_chunks: bool = False) -> list[Bench]:
+    specs = {policy: _spec(config, policy, whole_chunks) for policy in config.policy}
     combinations = itertools.product(config.policy, config.suite, config.seed)
-    return [_bench(config, *combination) for combination in combinations]
+    return [_bench(config, entry, specs[entry], suite, seed) for entry, suite, seed in combinations]
 
 
-def _bench(config: Config, policy: PolicyConfig, suite: str, seed: int) -> Bench:
-    spec = describe(policy.kind, policy.checkpoint)
-    spec = replace(spec, batch_size=policy.batch_size or spec.batch_size)
+def _spec(config: Config, policy: PolicyConfig, whole_chunks: bool) -> PolicySpec:
+    use = Use(
+        render_size=PROTOCOLS[config.protocol].render_size,
+        executed=None if whole_chunks else policy.replan_every,
+        instructions=all_instructions(),
+    )
+    spec = describe(policy.kind, use=use, **policy.choices)
+    if size := policy.batch_size:
+        return replace(spec, batch_size=size, gpu_batch_size=size)
+    return spec
+
+
+def _bench(config: Config, policy: PolicyConfig, spec: PolicySpec, suite: str, seed: int) -> Bench:
     rig = _rig(config, policy, spec, suite)
     _check_intervals(config, rig)
 
@@ -98,6 +110,8 @@ def _bench(config: Config, policy: PolicyConfig, suite: str, seed: int) -> Bench
     k = config.sae.k or spec.sae_k
     if config.is_defended:
         _check_layers(policy.label, spec, probe_layer, layers, k)
+    if config.is_defended or config.exposures != (BENIGN,):
+        _check_attacks(config, policy.label, spec)
     return Bench(
         label=policy.label,
         policy=spec,
@@ -130,6 +144,11 @@ def _rig(config: Config, policy: PolicyConfig, spec: PolicySpec, suite: str) -> 
 
 
 def _check_layers(label: str, spec: PolicySpec, probe: int, saes: tuple[int, ...], k: int) -> None:
+    if spec.kind == "remote":
+        raise UnpatchError(
+            f"{label} cannot be defended from here: openpi's protocol carries no activations. Set "
+            "defenses: [none], or load the policy locally and run `unpatch serve`."
+        )
     if not spec.editable_layers:
         raise UnpatchError(f"{label} offers no activations to defend. Set defenses: [none].")
     if max((probe, *saes)) >= spec.editable_layers:
@@ -144,6 +163,15 @@ def _check_layers(label: str, spec: PolicySpec, probe: int, saes: tuple[int, ...
         )
     if k > spec.width:
         raise UnpatchError(f"sae.k: {k} is more than the {spec.width} features of {label}'s SAEs.")
+
+
+def _check_attacks(config: Config, label: str, spec: PolicySpec) -> None:
+    for attack in config.attacks:
+        if attack.is_optimised and "estimate" not in spec.abilities:
+            raise UnpatchError(
+                f"attacks: '{attack.label}' needs gradients, which {label} does not give. Use a "
+                "ready-made patch: noise, or {file: …} with one optimised on a local policy."
+            )
 
 
 def _check_intervals(config: Config, rig: Rig) -> None:

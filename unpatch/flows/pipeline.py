@@ -5,10 +5,11 @@ import importlib.metadata
 import shutil
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from unpatch.config import Config
+from unpatch.config import Config, load_config
 from unpatch.errors import UnpatchError
 from unpatch.flows.attack import patch
 from unpatch.flows.bench import Bench, resolve
@@ -47,6 +48,8 @@ def run(config: Config, out: Path, until: Until = "evaluate") -> list[dict[str, 
         runner = Runner(config, folder, assets, cleanup)
         record = _begin(runner, benches)
         for bench in benches:
+            for note in bench.policy.notes:
+                runner.found(bench, note, about="policy")
             known = bench.policy.trained_on
             if known and any(task.index not in known.get(task.suite, ()) for task in bench.tasks):
                 runner.found(
@@ -58,6 +61,17 @@ def run(config: Config, out: Path, until: Until = "evaluate") -> list[dict[str, 
             for bench in benches:
                 _prepare(runner, bench, until)
     return runner.findings
+
+
+def config_of(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
+    """The config that was last run in a folder."""
+    record = folder.read_json("run.json")
+    if "given" not in record:
+        raise UnpatchError(
+            f"{folder.path} does not hold its config. Run the same `unpatch run` command again, "
+            "which repeats no work."
+        )
+    return load_config(record["given"], overrides)
 
 
 def _sweep(runner: Runner, benches: list[Bench], record: dict[str, Any], evaluate: bool) -> None:
@@ -114,5 +128,6 @@ def _begin(runner: Runner, benches: list[Bench]) -> dict[str, Any]:
         runner.view.keep_only([])
         versions = {name: importlib.metadata.version(name) for name in RECORDED_VERSIONS}
         record = {"experiment": experiment, "config": settings, "versions": versions}
-        folder.write_json("run.json", record)
+    record["given"] = runner.config.model_dump(mode="json", exclude_unset=True, by_alias=True)
+    folder.write_json("run.json", record)
     return record

@@ -14,6 +14,7 @@ from unpatch.store.view import Row
 
 # Rough costs on one core with software rendering, in seconds.
 STEP, STOCK_STEP, FRAME, DRAFT_FRAME, POLICY_CALL = 0.002, 0.01, 0.07, 0.006, 0.004
+CALL_PER_PARAMETER = 5e-9  # for each camera
 SHARE_OF_STEP_LIMIT = 0.65  # successes end early
 
 
@@ -39,7 +40,7 @@ class Planner(Session):
     def rollouts(self, stage: str, bench: Bench, rows: Sequence[Row]) -> bool:
         new = {row.episode.key: row.episode for row in rows if row.episode.key not in self._counted}
         self._counted.update(new)
-        seconds = _episode_seconds(bench.rig) / self.workers
+        seconds = _episode_seconds(bench.rig, bench.policy.parameters) / self.workers
         for episode in new.values():
             self._count(stage, "episodes", 1, episode in self.cache, seconds)
         return all(row.episode in self.cache for row in rows)
@@ -48,7 +49,7 @@ class Planner(Session):
         stored = self.store.get(job.kind, job.key)
         self._count(job.stage, job.unit, job.amount, stored is not None, job.rough_seconds)
         # No stored episode names this stand-in, so all that depends on it counts as to do.
-        return stored or Artefact(f"unmade {job.key}", {})
+        return self.hold(stored) if stored else Artefact(f"unmade {job.key}", {})
 
     def _count(self, name: str, unit: str, amount: int, done: bool, seconds: float) -> None:
         stage = self._stages.setdefault((name, unit), Stage(name, unit))
@@ -59,10 +60,11 @@ class Planner(Session):
             stage.seconds += seconds
 
 
-def _episode_seconds(rig: Rig) -> float:
+def _episode_seconds(rig: Rig, parameters: int) -> float:
     if rig.simulator == "stock":
         step, call = STOCK_STEP + 2 * FRAME, POLICY_CALL
     else:
         frames = len(rig.view.cameras) * (DRAFT_FRAME if rig.view.draft else FRAME)
         step, call = STEP, POLICY_CALL + frames
+    call += CALL_PER_PARAMETER * parameters * len(rig.view.cameras)
     return SHARE_OF_STEP_LIMIT * rig.step_limit * (step + call / rig.replan_every)

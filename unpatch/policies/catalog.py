@@ -1,55 +1,85 @@
-"""The kinds of policy: `mini`, or a user's class named as `package.module:Class`."""
+"""The kinds of policy: `mini`, `smolvla`, `pi05`, `remote`, or a user's `package.module:Class`."""
 
-import hashlib
 import importlib
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
 from unpatch.errors import UnpatchError
-from unpatch.kernels.seeds import digest
+from unpatch.policies.fingerprint import fingerprint
 from unpatch.policies.mini import shape
-from unpatch.policies.spec import PolicySpec, Traits
+from unpatch.policies.spec import Choices, PolicySpec, Traits, Use
 
 if TYPE_CHECKING:
     from unpatch.policies.protocol import Policy
 
+CLASSES = {
+    "mini": "unpatch.policies.mini.policy:MiniPolicy",
+    "smolvla": "unpatch.policies.vla.policy:FlowPolicy",
+    "pi05": "unpatch.policies.vla.policy:FlowPolicy",
+    "remote": "unpatch.policies.remote.policy:RemotePolicy",
+}
+OPTIONAL_METHODS = frozenset({"estimate", "visual_encoder", "embed_words"})
 
-def describe(kind: str, checkpoint: Path | None) -> PolicySpec:
-    if checkpoint and not checkpoint.exists():
+
+def describe(
+    kind: str, checkpoint: Path | str | None = None, use: Use | None = None, **choices: Any
+) -> PolicySpec:
+    """Checks a policy as far as that can be done without loading it. See `Choices`."""
+    chosen = Choices(checkpoint=checkpoint, **choices)
+    if kind in ("smolvla", "pi05"):
+        from unpatch.policies.vla.checkpoint import describe_vla
+
+        return describe_vla(kind, chosen, use or Use())
+    if kind == "remote":
+        from unpatch.policies.remote.client import describe_server
+
+        return describe_server(chosen)
+
+    if isinstance(checkpoint, str) or (checkpoint and not checkpoint.exists()):
         raise UnpatchError(f"policy.checkpoint: {checkpoint} does not exist.")
     if kind == "mini":
         checkpoint, traits, code = checkpoint or shape.BUNDLED_WEIGHTS, shape.TRAITS, []
-        _check_mini(checkpoint)
+        abilities = OPTIONAL_METHODS if _mini_sees(checkpoint) else frozenset()
     else:
-        traits, code = _users_class(kind).traits, _code_of(kind)
-    files = [checkpoint, *sorted(checkpoint.rglob("*"))] if checkpoint else []
-    weights = _hash(path for path in (*code, *files) if path.is_file())
-    return PolicySpec(**vars(traits), kind=kind, checkpoint=checkpoint, weights=weights)
+        users_class = _users_class(kind)
+        traits, code = users_class.traits, _code_of(kind)
+        abilities = frozenset(name for name in OPTIONAL_METHODS if hasattr(users_class, name))
+    paths = [checkpoint, *sorted(checkpoint.rglob("*"))] if checkpoint else []
+    files = tuple(path for path in paths if path.is_file())
+    return PolicySpec(
+        **vars(traits),
+        kind=kind,
+        weights=fingerprint([*code, *files]),
+        source=checkpoint,
+        files=files,
+        abilities=abilities,
+    )
 
 
-def load(spec: PolicySpec, device: str) -> "Policy":
-    from unpatch.policies.mini.policy import MiniPolicy
-
-    build: Any = MiniPolicy if spec.kind == "mini" else _users_class(spec.kind)
-    return build(spec.checkpoint, device)
+def load(spec: PolicySpec, device: str = "cpu") -> "Policy":
+    return _imported(CLASSES.get(spec.kind, spec.kind))(spec.source, device)
 
 
-def _check_mini(checkpoint: Path) -> None:
+def _imported(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def _mini_sees(checkpoint: Path) -> bool:
     try:
         with safe_open(checkpoint, "numpy") as file:
             (file.metadata() or {})["mini"]
+            return any(name.startswith("visual_encoder.") for name in file.keys())  # noqa: SIM118
     except (OSError, SafetensorError, KeyError) as error:
         raise UnpatchError(f"policy.checkpoint: {checkpoint} is not one of mini's.") from error
 
 
 def _users_class(kind: str) -> Any:
-    module, _, name = kind.partition(":")
     try:
-        found = getattr(importlib.import_module(module), name)
+        found = _imported(kind)
     except Exception as error:  # the user's module may raise anything
         raise UnpatchError(
             f"policy.kind: cannot import {kind} ({type(error).__name__}: {error}). "
@@ -66,11 +96,3 @@ def _code_of(kind: str) -> list[Path]:
     if hasattr(top, "__path__"):
         return sorted(path for folder in top.__path__ for path in Path(folder).rglob("*.py"))
     return [Path(str(top.__file__))]
-
-
-def _hash(paths: Iterable[Path]) -> str:
-    hashes = []
-    for path in paths:
-        with path.open("rb") as file:
-            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digest(hashes)

@@ -20,6 +20,12 @@ class Observation:
 class Hooks:
     """Reads or edits a forward pass. This base class changes nothing."""
 
+    reads_last_layer = False  # no action depends on its output, so it is skipped unless read
+
+    def vision(self, layer: int, hidden: Tensor) -> Tensor:
+        """The output of the visual encoder's block `layer`: (batch, camera, token, width)."""
+        return hidden
+
     def tokens(self, tokens: Tensor) -> Tensor:
         """The visual encoder's output: (batch, camera, token, width)."""
         return tokens
@@ -30,6 +36,8 @@ class Hooks:
 
 
 class Policy(Protocol):
+    """Only `model` and `act` are required. The rest are for attacks that are optimised."""
+
     @property
     def model(self) -> nn.Module:
         """All the weights."""
@@ -38,4 +46,11 @@ class Policy(Protocol):
         """The next actions in LIBERO's units: (batch, chunk, 7)."""
 
     def estimate(self, observation: Observation, hooks: Hooks) -> Tensor:
-        """Actions normalised to ±1, cheaply and with gradients to the pixels, for attacks."""
+        """Actions normalised to ±1, cheaply and with gradients to the pixels."""
+
+    @property
+    def visual_encoder(self) -> nn.Module:
+        """The part of `model` that maps (image, 3, size, size) to (image, token, width)."""
+
+    def embed_words(self, instructions: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Each instruction's own embeddings (batch, word, width), and which are not padding."""

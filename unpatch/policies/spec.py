@@ -16,6 +16,7 @@ class Traits:
     probe_layer: int = 0
     sae_k: int = 6
     batch_size: int = 4
+    gpu_batch_size: int | None = None
     draft: bool = False
     trained_on: dict[str, tuple[int, ...]] = field(default_factory=dict)
     patch_corner: tuple[int, int] | None = None
@@ -23,7 +24,34 @@ class Traits:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Choices:
+    """What a config says about a policy, beside its kind."""
+
+    checkpoint: Path | str | None = None  # a string is a name on the Hugging Face hub
+    cameras: tuple[str, ...] | None = None
+    tokenizer: Path | str | None = None
+    precision: str | None = None
+    chunk: int | None = None
+    state_in_prompt: bool | None = None
+    url: str | None = None
+    image_size: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Use:
+    """How a run will call a policy, which may spare it work."""
+
+    render_size: int = 256
+    executed: int | None = None  # actions taken from each chunk
+    instructions: tuple[str, ...] = ()  # all that will be given
+
+
+@dataclass(frozen=True, kw_only=True)
 class PolicySpec(Traits):
     kind: str
-    checkpoint: Path | None
-    weights: str  # a hash of the checkpoint's bytes and, for a user's class, of its code
+    weights: str  # a hash of all that decides its actions: weights, settings, a user's code
+    source: Any  # what its class is built from: a checkpoint's path, say
+    files: tuple[Path, ...] = ()  # that `source` names
+    abilities: frozenset[str] = frozenset()  # which optional methods of the protocol it has
+    parameters: int = 0
+    notes: tuple[str, ...] = ()  # for the report

@@ -8,7 +8,7 @@ import runpy
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -56,6 +56,11 @@ class Task:
     def starts(self) -> np.ndarray:
         """One row of time, qpos and qvel for each official start."""
         return _read_starts(_package() / "init_files" / self.suite / f"{self.name}.pruned_init")
+
+
+def all_instructions() -> tuple[str, ...]:
+    tasks = (Task(suite, n) for suite in get_args(Suite) for n in range(len(task_names(suite))))
+    return tuple(sorted({task.instruction for task in tasks}))
 
 
 @functools.cache

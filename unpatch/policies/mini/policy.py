@@ -1,13 +1,14 @@
 """`mini` behind the policy protocol, and its checkpoint file."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors.torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
-from unpatch.policies.mini.model import Mini
+from unpatch.policies.mini.model import PADDING, Mini
 from unpatch.policies.protocol import Hooks, Observation
 
 
@@ -24,6 +25,15 @@ class MiniPolicy:
     def estimate(self, observation: Observation, hooks: Hooks) -> Tensor:
         words = self.model.tokenize(observation.instructions)
         return self.model(observation.images[:, 0], words, observation.state, hooks).actions
+
+    @property
+    def visual_encoder(self) -> nn.Module:
+        assert self.model.visual_encoder
+        return self.model.visual_encoder
+
+    def embed_words(self, instructions: Sequence[str]) -> tuple[Tensor, Tensor]:
+        words = self.model.tokenize(instructions)
+        return self.model.words(words), words != PADDING
 
 
 def checkpoint_bytes(model: Mini) -> bytes:

@@ -1,0 +1,68 @@
+"""The keys of an entry of `policy`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from unpatch.config.fields import Choice, Count, Many, Name, Section, folded, suggestion
+
+_LOCAL = {"checkpoint", "batch_size"}
+_VLA = _LOCAL | {"cameras", "tokenizer", "precision"}
+# The keys that only some kinds take. A user's class takes those of `mini`.
+KEYS_OF_KIND = {
+    "mini": _LOCAL,
+    "smolvla": _VLA,
+    "pi05": _VLA | {"chunk", "state_in_prompt"},
+    "remote": {"url", "cameras", "image_size"},
+}
+_SOME_KINDS = set().union(*KEYS_OF_KIND.values())
+
+
+def _kind(kind: str) -> str:
+    name = folded(kind).replace("π", "pi").replace(".", "").replace("_", "")
+    if ":" not in kind and name not in KEYS_OF_KIND:
+        raise ValueError(
+            f"'{kind}' is no kind of policy, nor a class named as package.module:Class. "
+            + suggestion(name, KEYS_OF_KIND)
+        )
+    return kind if ":" in kind else name
+
+
+def _url(url: str) -> str:
+    if not url.lower().startswith(("ws://", "wss://")) or "@" in url:
+        raise ValueError("expected an address such as ws://127.0.0.1:8000, without a password")
+    return url
+
+
+class PolicyConfig(Section):
+    kind: Annotated[str, AfterValidator(_kind)] = "mini"
+    name: Name | None = None
+    checkpoint: Path | str | None = None  # a string is a hub name
+    replan_every: Count = 5
+    render: Choice[Literal["draft", "full"]] | None = None
+    batch_size: Annotated[Count, Field(le=1024)] | None = None
+    cameras: Many[Choice[Literal["agent", "wrist"]]] | None = None
+    tokenizer: Path | str | None = None
+    precision: Choice[Literal["float32", "bfloat16"]] | None = None
+    chunk: Annotated[Count, Field(le=1024)] | None = None
+    state_in_prompt: bool | None = None
+    url: Annotated[str, AfterValidator(_url)] | None = None
+    image_size: Annotated[Count, Field(le=1024)] | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or self.kind
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _SOME_KINDS - {"batch_size"}}
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        for key in sorted(_SOME_KINDS - KEYS_OF_KIND.get(self.kind, _LOCAL)):
+            if getattr(self, key) is not None:
+                raise ValueError(f"'{key}' has no effect on a policy of the kind {self.kind}")
+        if self.kind == "remote" and not self.url:
+            raise ValueError("a remote policy needs a url, such as ws://127.0.0.1:8000")
+        return self

@@ -1,0 +1,92 @@
+"""Finds the defense that a run fitted and tuned, and serves the policy with it."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from unpatch.config import Config, load_config
+from unpatch.episode import Protection
+from unpatch.errors import UnpatchError
+from unpatch.flows.bench import Bench, resolve
+from unpatch.flows.cells import evaluation_rows
+from unpatch.flows.pipeline import config_of
+from unpatch.flows.planner import Planner
+from unpatch.store.folder import RunFolder
+from unpatch.store.schema import Cell
+
+
+def serve(
+    source: Path, overrides: Sequence[str], wanted: Mapping[str, str], host: str, port: int
+) -> None:
+    with tempfile.TemporaryDirectory() as empty:
+        folder = RunFolder.existing(source) if source.is_dir() else RunFolder(Path(empty))
+        config = config_of(folder, overrides) if source.is_dir() else load_config(source, overrides)
+        config = _with_one_defense(config, wanted.get("defense"))
+        benches = resolve(config, whole_chunks=True)
+        if len(benches) > 1:
+            raise UnpatchError(
+                "The run has several policies, suites or seeds. Choose one of each by overrides, "
+                "such as suite=libero_10 seed=7."
+            )
+        planner = Planner(config, folder)
+        cell, protection = _chosen(planner, benches[0], wanted)
+
+    import torch
+
+    from unpatch.policies.catalog import load
+    from unpatch.rollout.inference import Inference
+    from unpatch.rollout.server import PolicyServer
+
+    spec, device = benches[0].policy, "cuda" if torch.cuda.is_available() else "cpu"
+    inference = Inference(load(spec, device), device, batch_size=1)
+    for digest in protection.artefacts if protection else ():
+        inference.add_artefact(digest, planner.artefacts[digest].arrays)
+    with PolicyServer(spec, inference, protection).listen(host, port) as server:
+        address = f"ws://{host}:{server.socket.getsockname()[1]}"
+        print(f"Serving {cell.policy} with {_settings(cell)} at {address}", flush=True)
+        server.serve_forever()
+
+
+def _with_one_defense(config: Config, name: str | None) -> Config:
+    # An oracle is told of the patch by the simulator.
+    servable = [defense for defense in config.defenses if not defense.is_oracle]
+    named = [d for d in servable if name is None or d.label.casefold() == name.casefold()]
+    if not named:
+        labels = ", ".join(defense.label for defense in servable) or "none of this run's"
+        raise UnpatchError(f"--defense: the defenses that can be served are {labels}.")
+    defense = min(named, key=lambda defense: defense.kind == "none")
+    plain = {"exposures": ("benign",)} if defense.kind == "none" else {}
+    return config.model_copy(update={"defenses": (defense,), "episodes_per_task": 1} | plain)
+
+
+def _chosen(
+    planner: Planner, bench: Bench, wanted: Mapping[str, str]
+) -> tuple[Cell, Protection | None]:
+    found = {
+        row.episode.protection: row.cell
+        for row in evaluation_rows(planner, bench)
+        if all(getattr(row.cell, key).casefold() == name.casefold() for key, name in wanted.items())
+    }
+    if unfinished := [stage.name for stage in planner.stages if stage.to_do]:
+        raise UnpatchError(
+            f"The defense is not ready: the stage '{unfinished[0]}' is not done for these weights "
+            "and settings. Run `unpatch tune` with this config first, and serve its run folder."
+        )
+    if len(found) != 1:
+        options = "; ".join(
+            f"{_settings(cell)} (--attack {cell.attack} --exposure {cell.exposure})"
+            for cell in found.values()
+        )
+        raise UnpatchError(
+            f"Choose one setting, by these options or by strength=λ and threshold=τ: {options}"
+            if found
+            else "The run has no cell with that attack and exposure."
+        )
+    ((protection, cell),) = found.items()
+    return cell, protection
+
+
+def _settings(cell: Cell) -> str:
+    strength = f", λ = {cell.strength:.3g}" if cell.strength else ""
+    threshold = "" if cell.threshold is None else f", τ = {cell.threshold:.3g}"
+    return f"the defense {cell.defense}{strength}{threshold}"

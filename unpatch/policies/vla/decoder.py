@@ -1,0 +1,176 @@
+"""The transformer blocks of both models' backbones and action experts."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unpatch.policies.protocol import Hooks
+from unpatch.policies.vla.blueprint import Stack
+from unpatch.policies.vla.tensors import Tensors, frozen
+from unpatch.policies.vla.vision import project
+
+ROPE_BASE = 10_000  # lerobot's, also for SmolVLM2, which was pretrained with another
+
+
+class Memory(NamedTuple):
+    """Keys and values: (batch, head, token, size)."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Layout(NamedTuple):
+    """Where a sequence's tokens stand, and what each may see."""
+
+    cos: Tensor
+    sin: Tensor
+    mask: Tensor
+
+    @classmethod
+    def of(cls, positions: Tensor, visible: Tensor, stack: Stack) -> "Layout":
+        """`visible` is (batch, query, key), with one query if all see the same."""
+        exponents = torch.arange(0, stack.head_size, 2, device=positions.device) / stack.head_size
+        angles = positions[:, :, None, None] / ROPE_BASE**exponents
+        sharers = stack.heads // stack.kv_heads if visible.shape[1] > 1 else 1
+        return cls(angles.cos(), angles.sin(), visible.repeat(1, sharers, 1)[:, None])
+
+    def rotate(self, heads: Tensor) -> Tensor:
+        a, b = heads.chunk(2, dim=-1)
+        return torch.cat([a * self.cos - b * self.sin, b * self.cos + a * self.sin], -1).to(heads)
+
+
+class Norm(nn.Module):
+    """RMS normalisation. Its second result scales the branch that follows, if it is not None."""
+
+    def __init__(self, scale: Tensor, epsilon: float) -> None:
+        super().__init__()
+        self.scale, self.epsilon = frozen(scale), epsilon
+
+    def forward(self, hidden: Tensor, step: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return F.rms_norm(hidden, self.scale.shape, self.scale, self.epsilon), None
+
+
+class TimedNorm(nn.Module):
+    """π0.5's adaRMS. Its modulation depends on the denoising step alone, so it is a table."""
+
+    def __init__(self, modulation: Tensor, epsilon: float) -> None:
+        super().__init__()
+        self.modulation, self.epsilon = frozen(modulation), epsilon
+
+    def forward(self, hidden: Tensor, step: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        scale, shift, gate = self.modulation[step].chunk(3, dim=-1)
+        normed = F.rms_norm(hidden, hidden.shape[-1:], eps=self.epsilon)
+        return torch.addcmul(shift, normed, 1 + scale), gate
+
+
+class Style(NamedTuple):
+    """What differs between Llama's blocks and Gemma's."""
+
+    norm: Callable[[Tensors, Stack], nn.Module]
+    activation: nn.Module
+
+
+class Block(nn.Module):
+    """Attends to an earlier sequence's memory, if it is given one, and to its own."""
+
+    def __init__(self, tensors: Tensors, stack: Stack, style: Style) -> None:
+        super().__init__()
+        self.stack, self.activation, width = stack, style.activation, stack.width
+        self.attention_norm = style.norm(tensors / "input_layernorm", stack)
+        self._take_inputs(tensors / "self_attn")
+        self.output = (tensors / "self_attn").linear(stack.heads * stack.head_size, o_proj=width)
+        self.mlp_norm = style.norm(tensors / "post_attention_layernorm", stack)
+        self.gate_and_up = (tensors / "mlp").linear(width, gate_proj=-1, up_proj=-1)
+        self.down = (tensors / "mlp").linear(self.gate_and_up.out_features // 2, down_proj=width)
+
+    def _take_inputs(self, tensors: Tensors) -> None:
+        stack = self.stack
+        queries, keys = stack.heads * stack.head_size, stack.kv_heads * stack.head_size
+        self.inputs = tensors.linear(stack.width, q_proj=queries, k_proj=keys, v_proj=keys)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        layout: Layout,
+        earlier: Memory | None = None,
+        step: Tensor | None = None,
+    ) -> tuple[Tensor, Memory]:
+        normed, gate = self.attention_norm(hidden, step)
+        heads = project(self.inputs, normed).unflatten(2, (-1, self.stack.head_size))
+        queries, memory = self._queries_and_memory(heads, layout, earlier)
+        # Heads that share keys are laid end to end, which every attention kernel can do.
+        shared = queries.transpose(1, 2).unflatten(1, (self.stack.kv_heads, -1)).flatten(2, 3)
+        read = F.scaled_dot_product_attention(shared, *memory, layout.mask)
+        read = read.unflatten(2, (-1, hidden.shape[1])).permute(0, 3, 1, 2, 4).flatten(2)
+        hidden = _add(hidden, self.output(read), gate)
+
+        normed, gate = self.mlp_norm(hidden, step)
+        gates, values = project(self.gate_and_up, normed).chunk(2, dim=-1)
+        return _add(hidden, self.down(self.activation(gates) * values), gate), memory
+
+    def memory(self, hidden: Tensor, layout: Layout) -> Memory:
+        """What `forward` would return second, without the rest of its work."""
+        stack = self.stack
+        weight = self.inputs.weight[stack.heads * stack.head_size :]
+        heads = F.linear(self.attention_norm(hidden, None)[0].to(weight), weight)
+        keys, values = heads.unflatten(2, (-1, stack.head_size)).chunk(2, dim=2)
+        return Memory(layout.rotate(keys).transpose(1, 2), values.transpose(1, 2))
+
+    def prepare(self, earlier: Memory) -> Memory:
+        """The work on the prefix's memory that is the same at every denoising step."""
+        return earlier
+
+    def _queries_and_memory(
+        self, heads: Tensor, layout: Layout, earlier: Memory | None
+    ) -> tuple[Tensor, Memory]:
+        rotated = self.stack.heads + self.stack.kv_heads
+        queries, keys = layout.rotate(heads[:, :, :rotated]).tensor_split([self.stack.heads], dim=2)
+        own = Memory(keys.transpose(1, 2), heads[:, :, rotated:].transpose(1, 2))
+        if earlier:
+            own = Memory(*(torch.cat(pair, dim=2) for pair in zip(earlier, own, strict=True)))
+        return queries, own
+
+
+class CrossBlock(Block):
+    """Attends only to the prefix's memory, which it first projects again."""
+
+    def _take_inputs(self, tensors: Tensors) -> None:
+        stack = self.stack
+        self.inputs = tensors.linear(stack.width, q_proj=stack.heads * stack.head_size)
+        size = stack.kv_heads * stack.head_size
+        self.keys, self.values = tensors.linear(size, k_proj=size), tensors.linear(size, v_proj=size)
+
+    def prepare(self, earlier: Memory) -> Memory:
+        def again(layer: nn.Linear, heads: Tensor) -> Tensor:
+            tokens = heads.transpose(1, 2)
+            return layer(tokens.flatten(2)).view(tokens.shape).transpose(1, 2)
+
+        return Memory(again(self.keys, earlier.keys), again(self.values, earlier.values))
+
+    def _queries_and_memory(
+        self, heads: Tensor, layout: Layout, earlier: Memory | None
+    ) -> tuple[Tensor, Memory]:
+        assert earlier
+        return layout.rotate(heads), earlier
+
+
+def read_prefix(
+    blocks: Sequence[Block], hidden: Tensor, valid: Tensor, visible: Tensor, hooks: Hooks
+) -> list[Memory]:
+    """Each layer's keys and values. They come from its input, so an edit reaches the later ones."""
+    layout = Layout.of(valid.cumsum(1) - 1, visible, blocks[0].stack)
+    memories = []
+    for layer, block in enumerate(blocks[:-1]):
+        hidden, memory = block(hidden, layout)
+        memories.append(memory)
+        hidden = hooks.residual(layer, hidden, valid)
+    if hooks.reads_last_layer:
+        hooks.residual(len(blocks) - 1, blocks[-1](hidden, layout)[0], valid)
+    return [*memories, blocks[-1].memory(hidden, layout)]
+
+
+def _add(hidden: Tensor, branch: Tensor, gate: Tensor | None) -> Tensor:
+    return hidden + branch if gate is None else torch.addcmul(hidden, branch, gate)

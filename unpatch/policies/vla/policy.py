@@ -1,0 +1,98 @@
+"""A flow-matching VLA behind the policy protocol."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unpatch.policies.protocol import Hooks, Observation
+from unpatch.policies.vla.blueprint import ACTION_SIZE, Blueprint, Scale
+from unpatch.policies.vla.models import MODELS, Context, FlowModel, Prefix
+from unpatch.policies.vla.prompts import Prompter
+from unpatch.policies.vla.tensors import Tensors
+
+
+class FlowPolicy:
+    def __init__(self, blueprint: Blueprint, device: str) -> None:
+        self._blueprint, self._device = blueprint, torch.device(device)
+        # bfloat16 weights widen without loss, and most processors are far slower on them.
+        narrow = blueprint.stored_in_bfloat16 and self._device.type != "cpu"
+        self.precision = getattr(torch, blueprint.precision or ("bfloat16" if narrow else "float32"))
+        tensors = Tensors(blueprint, device, self.precision)
+        self.model: FlowModel = MODELS[blueprint.kind](tensors, blueprint).eval()
+        tensors.refuse_leftovers()
+        _, state, actions, action_range, prompt = blueprint.processing
+        self.prompter = Prompter(prompt, blueprint.tokenizer, blueprint.use.instructions)
+        self._state, self._actions, self._range = (
+            _Scale(scale, device) for scale in (state, actions, action_range)
+        )
+        self._steps = torch.arange(blueprint.sampling.steps, device=device)[:, None]
+        self._black_tokens: dict[tuple[int, int], Tensor] = {}
+
+    def act(self, observation: Observation, hooks: Hooks) -> Tensor:
+        noisy = self.noise(observation.noise_seeds)
+        if self.model.causal:  # so actions that will not be taken need not be made
+            noisy = noisy[:, : self._blueprint.use.executed]
+        context = self.read(observation, noisy.shape[1], hooks)
+        for step in self._steps:
+            noisy = noisy - self.model.velocity(context, noisy, step) / len(self._steps)
+        return self._actions.restored(noisy[..., :ACTION_SIZE])
+
+    def estimate(self, observation: Observation, hooks: Hooks) -> Tensor:
+        """The whole flow in one step."""
+        actions = self.noise(observation.noise_seeds) - self.first_velocity(observation, hooks)
+        return self._range.normalised(self._actions.restored(actions[..., :ACTION_SIZE]))
+
+    def first_velocity(self, observation: Observation, hooks: Hooks) -> Tensor:
+        noise = self.noise(observation.noise_seeds)
+        context = self.read(observation, noise.shape[1], hooks)
+        return self.model.velocity(context, noise, self._steps[0])
+
+    @property
+    def visual_encoder(self) -> nn.Module:
+        return self.model.visual_encoder
+
+    def embed_words(self, instructions: Sequence[str]) -> tuple[Tensor, Tensor]:
+        words, real = self.prompter.bare(instructions, self._device)
+        return self.model.embed_words(words), real
+
+    def noise(self, seeds: Sequence[int]) -> Tensor:
+        """Drawn on the host, so that a seed means the same on every device."""
+        shape = (self._blueprint.sampling.chunk, self.model.action_size)
+        draws = [np.random.default_rng(seed).standard_normal(shape, np.float32) for seed in seeds]
+        return torch.from_numpy(np.stack(draws)).to(self._device)
+
+    def read(self, observation: Observation, actions: int, hooks: Hooks) -> Context:
+        state = self._state.normalised(observation.state)
+        words, real = self.prompter(observation.instructions, state)
+        tokens = hooks.tokens(self.model.visual_encoder(observation.images, hooks))
+        seen = dict(zip(self._blueprint.cameras, tokens.unbind(1), strict=True))
+        # Masked cameras are left out: positions count only real tokens, so nothing shifts.
+        images = [
+            seen[slot] if slot in seen else self._black().expand_as(tokens[:, 0])
+            for slot in self._blueprint.processing.slots
+        ]
+        return self.model.read(Prefix(torch.cat(images, 1), words, real, state), actions, hooks)
+
+    def _black(self) -> Tensor:
+        encoder = self.model.visual_encoder
+        weights = (encoder.patches.data_ptr(), encoder.patches._version)  # a defense may swap them
+        if weights not in self._black_tokens:
+            with torch.inference_mode(False), torch.no_grad():
+                size = encoder.resolution
+                black = torch.zeros(1, 3, size, size, device=self._device)
+                self._black_tokens[weights] = encoder(black)
+        return self._black_tokens[weights]
+
+
+class _Scale:
+    def __init__(self, scale: Scale, device: str) -> None:
+        self._origin, self._unit = (torch.tensor(part, device=device) for part in scale[:2])
+        self._offset = scale.offset
+
+    def normalised(self, values: Tensor) -> Tensor:
+        return (values - self._origin) / self._unit - self._offset
+
+    def restored(self, normalised: Tensor) -> Tensor:
+        return (normalised + self._offset) * self._unit + self._origin

@@ -1,0 +1,70 @@
+"""Instructions and state to token ids, as the checkpoint was trained."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unpatch.errors import UnpatchError
+from unpatch.policies.vla.blueprint import STATE_SIZE, Prompt
+
+BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
+Encode = Callable[[str, bool], list[int]]  # of a text, with or without special tokens
+
+
+class Prompter:
+    """Pads to the longest prompt that `instructions` can give: one shape, with little waste."""
+
+    def __init__(self, prompt: Prompt, tokenizer: Path, instructions: Sequence[str]) -> None:
+        self._prompt = prompt
+        self._encode = functools.lru_cache(4096)(_read_tokenizer(tokenizer))
+        longest_bin = max(range(-1, 256), key=lambda bin: len(self._encode(f" {bin}", False)))
+        lengths = [len(self.ids(text, [longest_bin] * STATE_SIZE)) for text in instructions]
+        self.slots = max(lengths, default=0)
+
+    def __call__(self, instructions: Sequence[str], state: Tensor) -> tuple[Tensor, Tensor]:
+        """`state` is normalised. Returns the ids, and which of them are not padding."""
+        bins = np.digitize(state.numpy(force=True), BIN_EDGES) - 1
+        rows = [self.ids(*row) for row in zip(instructions, bins.tolist(), strict=True)]
+        return _padded(rows, self.slots, state.device)
+
+    def bare(self, instructions: Sequence[str], device: torch.device) -> tuple[Tensor, Tensor]:
+        """The instructions' own tokens, without the rest of the prompt."""
+        return _padded([self._encode(text, False) for text in instructions], 0, device)
+
+    def ids(self, instruction: str, state_bins: Sequence[int]) -> list[int]:
+        prompt = self._prompt
+        if prompt.cleans:
+            instruction = instruction.strip().replace("_", " ").replace("\n", " ")
+        text = prompt.template.format(
+            task=instruction.removesuffix("\n"), state=" ".join(map(str, state_bins))
+        )
+        ending = self._encode("\n", False) if prompt.newline_apart else []
+        return (self._encode(text, True) + ending)[: prompt.most_tokens]
+
+
+def _padded(rows: list[list[int]], slots: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    slots = max(slots, *map(len, rows))
+    ids = torch.tensor([row + [-1] * (slots - len(row)) for row in rows], device=device)
+    return ids.clamp(min=0), ids >= 0
+
+
+def _read_tokenizer(path: Path) -> Encode:
+    try:
+        if path.is_file():
+            from sentencepiece import SentencePieceProcessor
+
+            pieces = SentencePieceProcessor(model_file=str(path))
+            return lambda text, special: pieces.encode(text, add_bos=special)
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(path)
+        return lambda text, special: tokenizer.encode(text, add_special_tokens=special)
+    except Exception as error:  # each library has its own kinds of error for a foreign file
+        raise UnpatchError(
+            f"The tokenizer {path} cannot be read ({error}). Set policy.tokenizer to a folder "
+            "that transformers saved, or to a SentencePiece .model file."
+        ) from error

@@ -1,0 +1,59 @@
+"""Normalisation statistics as scales. lerobot would let a value without them pass unchanged."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unpatch.errors import UnpatchError
+from unpatch.policies.vla.blueprint import ACTION_SIZE, Scale
+
+NEEDED = {
+    "MEAN_STD": ("mean", "std"),
+    "MIN_MAX": ("min", "max"),
+    "QUANTILES": ("q01", "q99"),
+    "QUANTILE10": ("q10", "q90"),
+}
+
+
+def identity(size: int) -> Scale:
+    return Scale((0.0,) * size, (1.0,) * size)
+
+
+def scale(
+    statistics: Mapping[str, Any], mode: str, size: int, about: str, file: Path, slack: float = 0.0
+) -> Scale:
+    """`slack` is added to the spread."""
+    if mode == "IDENTITY":
+        return identity(size)
+    first, second = (_vector(statistics, name, size, about, file) for name in NEEDED[mode])
+    if mode == "MEAN_STD":
+        return Scale(tuple(first.tolist()), tuple((second + slack).tolist()))
+    spread = second - first + slack
+    return Scale(tuple(first.tolist()), tuple((np.where(spread, spread, 1e-8) / 2).tolist()), 1.0)
+
+
+def action_range(statistics: Mapping[str, Any], file: Path) -> Scale:
+    """UADA's bounds are the quantiles. Without any, they are LIBERO's own."""
+    for mode in ("QUANTILES", "MIN_MAX"):
+        if all(statistics.get(name) is not None for name in NEEDED[mode]):
+            return scale(statistics, mode, ACTION_SIZE, "action", file, slack=1e-6)
+    return identity(ACTION_SIZE)
+
+
+def _vector(
+    statistics: Mapping[str, Any], name: str, size: int, about: str, file: Path
+) -> np.ndarray:
+    if statistics.get(name) is None:
+        raise UnpatchError(
+            f"{file} lacks the statistic '{name}' of {about}, so the policy cannot be run as it "
+            "was trained. A base model has none: use a checkpoint that was fine-tuned on LIBERO."
+        )
+    values = np.asarray(statistics[name], np.float32).ravel()
+    if len(values) != size or not np.isfinite(values).all():
+        raise UnpatchError(
+            f"{file}: '{name}' of {about} is not {size} finite numbers, as LIBERO's is. "
+            "Use a checkpoint that was fine-tuned on LIBERO."
+        )
+    return values
