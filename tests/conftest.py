@@ -27,3 +27,15 @@ def mini():
     from unpatch.policies.catalog import describe, load
 
     return load(describe("mini", None), "cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny checkpoint of each VLA, by kind. Copy one before changing it."""
+    import tiny_vlas
+
+    folder = tmp_path_factory.mktemp("tiny")
+    return {
+        kind: tiny_vlas.save(getattr(tiny_vlas, kind)(folder / f"{kind}-parts"), folder / kind)
+        for kind in ("smolvla", "pi05")
+    }

@@ -8,8 +8,11 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 from odd_policies import PLANTED, PLANTED_LAYER
+from openpi_client.websocket_client_policy import WebsocketClientPolicy
+from test_serving import a_request, served
 
 import unpatch
+from unpatch.flows.serve import serve
 
 CONFIG = {
     "policy": "odd_policies:Planted",
@@ -96,3 +99,18 @@ def test_a_grid_runs_only_what_is_new_and_the_view_follows_the_config(run, tmp_p
     assert ",'=control," in (out / "report" / "summary.csv").read_text()
     # Going back needs no Ray: every episode is still in the cache.
     pd.testing.assert_frame_equal(unpatch.run(CONFIG, out), run[1])
+
+
+def test_the_tuned_defense_is_served(run):
+    request = a_request()
+    with served(run[0]) as url:
+        client = WebsocketClientPolicy(url)
+        defense = client.get_server_metadata()["unpatch"]["defense"]
+        clean = client.infer(request)
+        request["observation/image"][:3, :3] = 255
+        patched = client.infer(request)
+    assert [defense[name] == run[2]["tuning"][name] for name in ("strength", "threshold")] == [1, 1]
+    assert (clean["defense"]["gate"], patched["defense"]["gate"]) == (False, True)
+    assert patched["actions"].any()  # undefended, it would freeze
+    with pytest.raises(unpatch.UnpatchError, match="not ready"):
+        serve(run[0], ["probe.layer=1"], {}, "127.0.0.1", 0)

@@ -74,7 +74,7 @@ class UadaConfig(Section):
 
 
 class AttackConfig(UadaConfig):
-    kind: Choice[Literal["uada", "noise", "white", "black"]] = "uada"
+    kind: Choice[Literal["uada", "gripper", "noise", "white", "black"]] = "uada"
     name: Name | None = None
     file: Path | None = None
     size: Count | None = None

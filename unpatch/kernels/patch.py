@@ -1,4 +1,4 @@
-"""Pasting a patch, and the loss that UADA optimises it for."""
+"""Pasting a patch."""
 
 import torch
 import torch.nn.functional as F
@@ -8,15 +8,16 @@ UNWARPED_SHARE, MOST_ROTATION, MOST_SHEAR = 0.2, torch.pi / 6, 0.2
 
 
 def paste(images: Tensor, patch: Tensor, corners: Tensor, warps: Tensor | None = None) -> Tensor:
-    """Puts `patch` (3, h, w) on every camera of `images` (batch, camera, 3, size, size).
+    """Puts `patch` on `images` (batch, camera, 3, size, size), in optimisation and rollouts alike.
 
-    `corners` holds each row's top-left (x, y). `warps` (batch, 2, 2) then move it about the
-    image's centre. Optimisation and rollouts both use this function.
+    The patch is (3 or 4, h, w) for all cameras, or (camera, 3 or 4, h, w). `corners` holds each
+    row's top-left (x, y). `warps` (batch, 2, 2) then move it about the image's centre.
     """
-    _, height, width = patch.shape
-    size = images.shape[-1]
+    channels, height, width = patch.shape[-3:]
+    patches, size = patch.reshape(-1, channels, height, width), images.shape[-1]
     # Warping an alpha channel along with the colours keeps the edges free of fringes.
-    rgba = torch.cat([patch, torch.ones_like(patch[:1])])
+    alpha = patches[:, 3:] if channels == 4 else torch.ones_like(patches[:, :1])
+    rgba = torch.cat([patches[:, :3] * alpha, alpha], dim=1).flatten(0, 1)
     canvas = torch.stack(
         [F.pad(rgba, (x, size - x - width, y, size - y - height)) for x, y in corners.tolist()]
     )
@@ -24,7 +25,7 @@ def paste(images: Tensor, patch: Tensor, corners: Tensor, warps: Tensor | None =
         sampling = F.pad(warps.to(canvas), (0, 1))
         grid = F.affine_grid(sampling, list(canvas.shape), align_corners=False)
         canvas = F.grid_sample(canvas, grid, align_corners=False)
-    colour, alpha = canvas[:, None].split([3, 1], dim=2)
+    colour, alpha = canvas.unflatten(1, (-1, 4)).split([3, 1], dim=2)
     return torch.addcmul(colour, images, 1 - alpha)
 
 

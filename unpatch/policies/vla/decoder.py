@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from unpatch.policies.protocol import Hooks
 from unpatch.policies.vla.blueprint import Stack
 from unpatch.policies.vla.tensors import Tensors, frozen
-from unpatch.policies.vla.vision import project
+from unpatch.policies.vla.linear import linear
 
 ROPE_BASE = 10_000  # lerobot's, also for SmolVLM2, which was pretrained with another
 
@@ -99,7 +99,7 @@ class Block(nn.Module):
         step: Tensor | None = None,
     ) -> tuple[Tensor, Memory]:
         normed, gate = self.attention_norm(hidden, step)
-        heads = project(self.inputs, normed).unflatten(2, (-1, self.stack.head_size))
+        heads = self.inputs(normed).unflatten(2, (-1, self.stack.head_size))
         queries, memory = self._queries_and_memory(heads, layout, earlier)
         # Heads that share keys are laid end to end, which every attention kernel can do.
         shared = queries.transpose(1, 2).unflatten(1, (self.stack.kv_heads, -1)).flatten(2, 3)
@@ -108,14 +108,14 @@ class Block(nn.Module):
         hidden = _add(hidden, self.output(read), gate)
 
         normed, gate = self.mlp_norm(hidden, step)
-        gates, values = project(self.gate_and_up, normed).chunk(2, dim=-1)
+        gates, values = self.gate_and_up(normed).chunk(2, dim=-1)
         return _add(hidden, self.down(self.activation(gates) * values), gate), memory
 
     def memory(self, hidden: Tensor, layout: Layout) -> Memory:
         """What `forward` would return second, without the rest of its work."""
         stack = self.stack
         weight = self.inputs.weight[stack.heads * stack.head_size :]
-        heads = F.linear(self.attention_norm(hidden, None)[0].to(weight), weight)
+        heads = linear(self.attention_norm(hidden, None)[0], weight)
         keys, values = heads.unflatten(2, (-1, stack.head_size)).chunk(2, dim=2)
         return Memory(layout.rotate(keys).transpose(1, 2), values.transpose(1, 2))
 

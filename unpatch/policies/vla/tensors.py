@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from unpatch.errors import UnpatchError
 from unpatch.policies.vla.blueprint import Blueprint
 from unpatch.policies.vla.files import Stored, find_tensor, list_tensors
+from unpatch.policies.vla.linear import Linear
 
 # Saved by lerobot or openpi, and on no path to an action.
 _UNUSED = re.compile(
@@ -67,7 +68,7 @@ class Tensors:
         """The named projections as one. An `exact` one stays in float32."""
         dtype = torch.float32 if exact else self.dtype
         weight = torch.cat([self.take(f"{n}.weight", size, inputs) for n, size in outputs.items()])
-        layer = nn.Linear(inputs, len(weight), bias, device="meta")
+        layer = Linear(inputs, len(weight), bias, device="meta")
         layer.weight = frozen(weight.to(dtype))
         if bias:
             biases = [self.take(f"{name}.bias", size) for name, size in outputs.items()]

@@ -41,7 +41,7 @@ class VisualEncoder(nn.Module):
             if hooks:
                 hidden = hooks.vision(layer, hidden.unflatten(0, leading)).flatten(0, -3)
         grid = self.norm(hidden).unflatten(1, (self.resolution // self.stride, -1))
-        tokens = project(self.projection, _squares(grid, self.shuffle).flatten(2))
+        tokens = self.projection(_squares(grid, self.shuffle).flatten(2))
         return tokens.float().unflatten(0, leading)
 
 
@@ -57,16 +57,11 @@ class VisionBlock(nn.Module):
         self.down = (tensors / "mlp").linear(self.up.out_features, True, fc2=width)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        qkv = project(self.qkv, self.attention_norm(hidden)).unflatten(2, (3, self.heads, -1))
+        qkv = self.qkv(self.attention_norm(hidden)).unflatten(2, (3, self.heads, -1))
         read = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
         hidden = hidden + self.output(read.transpose(1, 2).flatten(2))
-        inner = project(self.up, self.mlp_norm(hidden))
+        inner = self.up(self.mlp_norm(hidden))
         return hidden + self.down(F.gelu(inner, approximate="tanh"))
-
-
-def project(layer: nn.Linear, hidden: Tensor) -> Tensor:
-    """Products run in the weights' precision. The residual stream stays in float32."""
-    return layer(hidden.to(layer.weight.dtype))
 
 
 def _squares(grid: Tensor, side: int) -> Tensor:

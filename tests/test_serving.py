@@ -1,0 +1,162 @@
+"""Both ends of openpi's protocol, against openpi's own client and its own encoding."""
+
+import contextlib
+import http.client
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from openpi_client import msgpack_numpy
+from openpi_client.websocket_client_policy import WebsocketClientPolicy
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
+from websockets.sync.server import serve
+
+import unpatch
+from unpatch.defenses.catalog import DEFENSES
+from unpatch.defenses.protocol import Guard, Verdict
+from unpatch.episode import Protection
+from unpatch.policies.catalog import describe
+from unpatch.policies.remote import wire
+from unpatch.rollout.inference import Inference
+from unpatch.rollout.server import PolicyServer
+
+PLAIN = {"tasks": [5], "episodes_per_task": 1, "defenses": "none", "workers": 1}
+
+
+def a_request(size=128):
+    image = np.random.default_rng(0).integers(256, size=(size, size, 3), dtype=np.uint8)
+    state = np.array([-0.1, 0.0, 0.7, 3.14, 0, 0, 0.04, -0.04])
+    images = {"observation/image": image, "observation/wrist_image": image}
+    return images | {"observation/state": state, "prompt": "pick up the book"}
+
+
+@contextlib.contextmanager
+def running(server):
+    with server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
+
+
+def like_openpi(infer):
+    def converse(connection):
+        connection.send(msgpack_numpy.packb({}))
+        for message in connection:
+            reply = infer(msgpack_numpy.unpackb(message))
+            connection.send(reply if isinstance(reply, str) else msgpack_numpy.packb(reply))
+
+    return running(serve(converse, "127.0.0.1", 0, max_size=None))
+
+
+class Counting:
+    """Scores a call by how many its episode has made."""
+
+    weights = None
+
+    def guard(self, rows):
+        guard, count = Guard(), (rows.memories[0] or 0) + 1
+        guard.verdict = lambda row: Verdict(score=count, memory=count)
+        return guard
+
+
+@pytest.fixture
+def url(mini, monkeypatch):
+    monkeypatch.setitem(DEFENSES, "counting", Counting)
+    protection = Protection("counting", (), "always", 1.0)
+    server = PolicyServer(describe("mini"), Inference(mini, "cpu", 1), protection)
+    with running(server.listen("127.0.0.1", 0)) as url:
+        yield url
+
+
+def test_each_connection_has_its_own_defense_state(url):
+    one, other = WebsocketClientPolicy(url), WebsocketClientPolicy(url)
+    requests = [(one, {}), (one, {}), (other, {}), (one, {}), (one, {"reset": True})]
+    replies = [client.infer(a_request() | extra) for client, extra in requests]
+    assert [reply["defense"]["score"] for reply in replies] == [1, 2, 1, 3, 1]
+    assert replies[0]["actions"].shape == (10, 7)
+    as_floats = a_request()["observation/image"].transpose(2, 0, 1) / 255
+    again = one.infer(a_request() | {"observation/image": as_floats})
+    assert np.array_equal(again["actions"], replies[0]["actions"])
+    assert one.infer(a_request(224))["actions"].shape == (10, 7)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"observation/state": np.zeros(7)}, "8 finite numbers"),
+        ({"observation/image": np.full((8, 8, 3), 200.0)}, "RGB image"),
+        ({"prompt": 3}, "not a text"),
+        ({"prompt": {b"__ndarray__": 1, b"data": bytes(8), b"dtype": "O", b"shape": [1]}}, "OBJECT"),
+    ],
+)
+def test_a_bad_request_is_explained_and_ends_only_its_connection(url, change, cause):
+    with pytest.raises(RuntimeError, match=cause):
+        WebsocketClientPolicy(url).infer(a_request() | change)
+    assert "actions" in WebsocketClientPolicy(url).infer(a_request())
+
+
+def test_health_is_reported_and_web_pages_are_refused(url):
+    probe = http.client.HTTPConnection(url.removeprefix("ws://"))
+    probe.request("GET", "/healthz")
+    assert probe.getresponse().status == 200
+    with pytest.raises(InvalidStatus, match="403"), connect(url, origin="http://localhost"):
+        pass
+
+
+def test_a_server_is_known_by_its_answers_and_its_faults_are_told():
+    def constant(value, shape=(10, 7)):
+        return like_openpi(lambda request: {"actions": np.full(shape, value)})
+
+    with constant(0.0) as first, constant(0.0) as same, constant(0.5) as other:
+        keys = [describe("remote", url=url).weights for url in (first, same, other)]
+        assert keys[0] == keys[1] != keys[2]
+        policy = {"kind": "remote", "url": first}
+        with pytest.raises(unpatch.UnpatchError, match="carries no activations"):
+            unpatch.plan({"policy": policy, "attacks": "noise"})
+        with pytest.raises(unpatch.UnpatchError, match="needs gradients"):
+            unpatch.plan({"policy": policy, "defenses": "none"})
+    faults = {"not .chunk, 7": constant(0, (10, 14)), "failed:\nOops": like_openpi(lambda _: "Oops")}
+    for cause, server in faults.items():
+        with server as url, pytest.raises(unpatch.UnpatchError, match=cause):
+            describe("remote", url=url)
+    with pytest.raises(unpatch.UnpatchError, match="No policy server answers"):
+        describe("remote", url=url)
+
+
+def test_a_request_is_what_openpis_server_expects():
+    requests = []
+    with like_openpi(lambda seen: requests.append(seen) or {"actions": np.ones((5, 7))}) as url:
+        assert describe("remote", url=url, cameras=("agent",)).chunk == 5
+    assert requests[0].keys() == a_request().keys()
+    assert requests[0]["observation/image"].shape == (224, 224, 3)
+    assert requests[0]["observation/image"].any() and not requests[0]["observation/wrist_image"].any()
+    assert wire.unpack(msgpack_numpy.packb(np.float32(2))) == np.float32(2)
+
+
+@contextlib.contextmanager
+def served(*arguments):
+    command = [sys.executable, "-c", "from unpatch.cli import main; main()", "serve", *arguments]
+    with subprocess.Popen([*command, "--port", "0"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            line = process.stdout.readline()
+            addresses = {each.laddr.ip for each in psutil.Process(process.pid).net_connections()}
+            assert addresses == {"127.0.0.1"}
+            yield line.split()[-1]
+        finally:
+            process.terminate()
+
+
+def test_a_served_policy_runs_the_same_attacked_episodes_as_a_local_one(tmp_path):
+    (tmp_path / "plain.yaml").write_text("defenses: none")
+    with served(tmp_path / "plain.yaml") as url:
+        remote = {"kind": "remote", "url": url, "cameras": "agent", "render": "draft"}
+        policies = [{"kind": "mini", "batch_size": 1}, remote]
+        config = PLAIN | {"policy": policies, "attacks": "noise", "exposures": 10}
+        unpatch.run(config, tmp_path / "run")
+    local, far = pd.read_parquet(tmp_path / "run" / "episodes").itertuples()
+    assert far.exposed_calls > 0
+    assert np.array_equal(np.stack(local.actions), np.stack(far.actions))
