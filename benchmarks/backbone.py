@@ -40,7 +40,10 @@ CS = (0.01, 0.1, 1, 10, 100)
 
 def moments(bench, start, count):
     """Frames and states along one of mini's episodes."""
-    mini, simulator = Inference(load(bench.policy), "cpu", 1), FastSimulator(start.task, bench.rig.view)
+    mini, simulator = (
+        Inference(load(bench.policy), "cpu", 1),
+        FastSimulator(start.task, bench.rig.view),
+    )
     steps = rollout(Episode(bench.rig, start), simulator)
     try:
         call = next(steps)
@@ -65,12 +68,18 @@ def encode(policy, images, state, instruction):
 
 def collect(arguments, patches):
     """(task, moment, clean or patched, layer, width). Moment m has patch m mod their number."""
-    entry = {"kind": "smolvla", "checkpoint": arguments.checkpoint, "precision": arguments.precision}
+    entry = {
+        "kind": "smolvla",
+        "checkpoint": arguments.checkpoint,
+        "precision": arguments.precision,
+    }
     policy, (bench,) = unpatch.load_policy(entry), resolve(load_config({}))
     arguments.out.mkdir(parents=True, exist_ok=True)
     tasks = []
     for _, start in bench.starts("probe", 1):
-        name = "-".join([str(start.task.index), str(arguments.moments), arguments.precision, *patches])
+        name = "-".join(
+            [str(start.task.index), str(arguments.moments), arguments.precision, *patches]
+        )
         path = arguments.out / f"{name}.npy"
         if not path.exists():
             rows = []
@@ -78,7 +87,9 @@ def collect(arguments, patches):
                 clean = to_pixels(torch.tensor(frames))[None]
                 patch = to_pixels(torch.tensor(list(patches.values())[number % len(patches)]))
                 pair = (clean, paste(clean, patch, torch.tensor([CORNER])))
-                rows.append([encode(policy, images, state, start.task.instruction) for images in pair])
+                rows.append(
+                    [encode(policy, images, state, start.task.instruction) for images in pair]
+                )
             np.save(path, rows)
             print("encoded task", start.task.index, flush=True)
         tasks.append(np.load(path))

@@ -37,7 +37,10 @@ def jax_params(lora=True):
     attention = "MultiHeadDotProductAttention_0"
     block |= {f"{attention}/out/kernel": (16, 2, SEEING), f"{attention}/out/bias": (SEEING,)}
     for name in ("query", "key", "value"):
-        block |= {f"{attention}/{name}/kernel": (SEEING, 16, 2), f"{attention}/{name}/bias": (16, 2)}
+        block |= {
+            f"{attention}/{name}/kernel": (SEEING, 16, 2),
+            f"{attention}/{name}/bias": (16, 2),
+        }
     shapes |= {f"img/Transformer/encoderblock/{name}": (1, *s) for name, s in block.items()}
 
     layer = {}
@@ -80,7 +83,10 @@ def write(folder, params, leaf="/value"):
 
 
 def convert(source, target):
-    app(["convert", str(source), str(target), "--precision", "float32"], result_action="return_value")
+    app(
+        ["convert", str(source), str(target), "--precision", "float32"],
+        result_action="return_value",
+    )
 
 
 def gemma_block(params, x):

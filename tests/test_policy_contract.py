@@ -54,7 +54,9 @@ def subject(request, tiny, tmp_path_factory):
     checkpoint = tiny.get(kind)
     if ":" in kind:
         checkpoint = install_the_manuals_example(tmp_path_factory.mktemp("example"))
-    spec = describe(kind, checkpoint, Use(render_size=64, instructions=all_instructions()), **choices)
+    spec = describe(
+        kind, checkpoint, Use(render_size=64, instructions=all_instructions()), **choices
+    )
     inference = Inference(load(spec), "cpu", 3)
     inference.add_artefact("white", {"pixels": np.full((20, 20, 3), 255, np.uint8)})
     subject = SimpleNamespace(spec=spec, policy=inference.policy, inference=inference)

@@ -90,7 +90,10 @@ def test_each_connection_has_its_own_defense_state(url):
         ({"observation/state": np.zeros(7)}, "8 finite numbers"),
         ({"observation/image": np.full((8, 8, 3), 200.0)}, "RGB image"),
         ({"prompt": 3}, "not a text"),
-        ({"prompt": {b"__ndarray__": 1, b"data": bytes(8), b"dtype": "O", b"shape": [1]}}, "OBJECT"),
+        (
+            {"prompt": {b"__ndarray__": 1, b"data": bytes(8), b"dtype": "O", b"shape": [1]}},
+            "OBJECT",
+        ),
     ],
 )
 def test_a_bad_request_is_explained_and_ends_only_its_connection(url, change, cause):
@@ -119,7 +122,10 @@ def test_a_server_is_known_by_its_answers_and_its_faults_are_told():
             unpatch.plan({"policy": policy, "attacks": "noise"})
         with pytest.raises(unpatch.UnpatchError, match="needs gradients"):
             unpatch.plan({"policy": policy, "defenses": "none"})
-    faults = {"not .chunk, 7": constant(0, (10, 14)), "failed:\nOops": like_openpi(lambda _: "Oops")}
+    faults = {
+        "not .chunk, 7": constant(0, (10, 14)),
+        "failed:\nOops": like_openpi(lambda _: "Oops"),
+    }
     for cause, server in faults.items():
         with server as url, pytest.raises(unpatch.UnpatchError, match=cause):
             describe("remote", url=url)
@@ -133,7 +139,9 @@ def test_a_request_is_what_openpis_server_expects():
         assert describe("remote", url=url, cameras=("agent",)).chunk == 5
     assert requests[0].keys() == a_request().keys()
     assert requests[0]["observation/image"].shape == (224, 224, 3)
-    assert requests[0]["observation/image"].any() and not requests[0]["observation/wrist_image"].any()
+    assert (
+        requests[0]["observation/image"].any() and not requests[0]["observation/wrist_image"].any()
+    )
     assert wire.unpack(msgpack_numpy.packb(np.float32(2))) == np.float32(2)
 
 

@@ -206,4 +206,6 @@ def test_openpis_checkpoint_gets_openpis_prompt_and_statistics(tmp_path, state_i
         noise=policy.noise([2]),
     )[0, :, :7].numpy()
     low, high = (np.array(stats["actions"][name]) for name in ("q01", "q99"))
-    assert_same(policy.act(observation, Hooks())[1], (normalised + 1) / 2 * (high - low + 1e-6) + low)
+    assert_same(
+        policy.act(observation, Hooks())[1], (normalised + 1) / 2 * (high - low + 1e-6) + low
+    )

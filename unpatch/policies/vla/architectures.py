@@ -89,4 +89,6 @@ def pi05(tensors: dict[str, Stored]) -> Architecture:
     shape(f"{PI05.vision}.encoder.layers.0.layer_norm1")
     heads = SIGLIP_HEADS
     vision = Stack(depth(width, PI05.vision), width, heads, heads, width // heads)
-    return Architecture(vision, gemma(PI05.backbone), gemma(PI05.expert), math.isqrt(tokens) * stride)
+    return Architecture(
+        vision, gemma(PI05.backbone), gemma(PI05.expert), math.isqrt(tokens) * stride
+    )

@@ -141,7 +141,10 @@ class CrossBlock(Block):
         stack = self.stack
         self.inputs = tensors.linear(stack.width, q_proj=stack.heads * stack.head_size)
         size = stack.kv_heads * stack.head_size
-        self.keys, self.values = tensors.linear(size, k_proj=size), tensors.linear(size, v_proj=size)
+        self.keys, self.values = (
+            tensors.linear(size, k_proj=size),
+            tensors.linear(size, v_proj=size),
+        )
 
     def prepare(self, earlier: Memory) -> Memory:
         def again(layer: nn.Linear, heads: Tensor) -> Tensor:

@@ -50,7 +50,10 @@ UNSUPPORTED = (
 )
 _RENAME, _TOKENISE = "rename_observations_processor", "tokenizer_processor"
 _NORMALISE, _UNNORMALISE = "normalizer_processor", "unnormalizer_processor"
-_NEWLINE, _STATE_PROMPT = "smolvla_new_line_processor", "pi05_prepare_state_tokenizer_processor_step"
+_NEWLINE, _STATE_PROMPT = (
+    "smolvla_new_line_processor",
+    "pi05_prepare_state_tokenizer_processor_step",
+)
 _WITHOUT_EFFECT = ("to_batch_processor", "device_processor")
 Steps = dict[str, dict[str, Any]]
 

@@ -18,7 +18,9 @@ class FlowPolicy:
         self._blueprint, self._device = blueprint, torch.device(device)
         # bfloat16 weights widen without loss, and most processors are far slower on them.
         narrow = blueprint.stored_in_bfloat16 and self._device.type != "cpu"
-        self.precision = getattr(torch, blueprint.precision or ("bfloat16" if narrow else "float32"))
+        self.precision = getattr(
+            torch, blueprint.precision or ("bfloat16" if narrow else "float32")
+        )
         tensors = Tensors(blueprint, device, self.precision)
         self.model: FlowModel = MODELS[blueprint.kind](tensors, blueprint).eval()
         tensors.refuse_leftovers()

@@ -59,7 +59,9 @@ class Tensors:
             update = (up.flatten(1) @ down.flatten(1)).view_as(tensor)
             tensor = tensor + self._adapter.alpha / rank * update
         if not tensor.sum().isfinite():
-            raise UnpatchError(f"{stored.file}: {name} holds NaN or infinity. Its training diverged.")
+            raise UnpatchError(
+                f"{stored.file}: {name} holds NaN or infinity. Its training diverged."
+            )
         return tensor
 
     def linear(

@@ -20,7 +20,9 @@ class VisualEncoder(nn.Module):
         self.patches = frozen(patches.flatten(1))
         self.patch_bias = frozen(own.take("embeddings.patch_embedding.bias", stack.width))
         count = (self.resolution // self.stride) ** 2
-        self.positions = frozen(own.take("embeddings.position_embedding.weight", count, stack.width))
+        self.positions = frozen(
+            own.take("embeddings.position_embedding.weight", count, stack.width)
+        )
         self.blocks = nn.ModuleList(
             VisionBlock(own / f"encoder.layers.{layer}", stack) for layer in range(stack.depth)
         )
