@@ -24,6 +24,7 @@ from unpatch.kernels import sae
 from unpatch.kernels.features import best_feature, correlations
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.kernels.probe import Labelled, fit_probe, threshold_at
+from unpatch.kernels.sae_training import Recipe, train
 from unpatch.kernels.statistics import wilson_interval
 from unpatch.policies.catalog import load
 from unpatch.policies.protocol import Observation
@@ -131,7 +132,9 @@ def main():
 
     # The SAEs and the choice of feature see only the even tasks.
     saes = [
-        sae.train(torch.tensor(np.vstack(pooled[::2, :, 0, layer])), K, 600, 4096, 1e-3, layer)[0]
+        train(torch.tensor(np.vstack(pooled[::2, :, 0, layer])), Recipe(K, 600, 4096, 1e-3, layer))[
+            0
+        ]
         for layer in SAE_LAYERS
     ]
     for number, name in enumerate(patches):

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -18,16 +17,13 @@ def run(
     out: PathLike,
     overrides: Sequence[str] = (),
     until: Literal["attack", "collect", "fit", "tune", "evaluate"] = "evaluate",
+    address: str | None = None,
 ) -> "pd.DataFrame":
     """Runs or resumes a config, given as a file or a mapping. Returns one row per cell."""
     from unpatch.config import load_config
     from unpatch.flows import pipeline
-    from unpatch.report.tables import make_report
-    from unpatch.store.folder import RunFolder
 
-    folder = Path(out).expanduser()
-    pipeline.run(load_config(config, overrides), folder, until)
-    return make_report(RunFolder(folder)).summary
+    return pipeline.run(load_config(config, overrides), out, until, address).summary
 
 
 def plan(
@@ -38,9 +34,10 @@ def plan(
 
     from unpatch.config import load_config
     from unpatch.flows import pipeline
+    from unpatch.flows.bench import resolve
 
-    folder = None if out is None else Path(out).expanduser()
-    return pd.DataFrame(pipeline.plan(load_config(config, overrides), folder))
+    checked = load_config(config, overrides)
+    return pd.DataFrame(pipeline.plan(checked, resolve(checked), out))
 
 
 def load_policy(policy: Mapping[str, Any] | str, device: str = "cpu") -> "Policy":

@@ -2,17 +2,19 @@
 
 import functools
 import importlib.metadata
-from dataclasses import asdict, dataclass, field
+import json
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from unpatch.kernels.seeds import derive_seed, digest
+from unpatch.kernels.seeds import derive_seed, digest, digest_of_json
 from unpatch.sim.tasks import Task
 from unpatch.sim.view import View
 
 # Raise this with any change to unpatch that can change an episode or an artefact.
 BEHAVIOUR = 1
+SIMULATOR_PACKAGES = ("hf-libero", "robosuite", "mujoco")
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,16 @@ class Rig:
 
     @functools.cached_property
     def key(self) -> str:
-        versions = [
-            importlib.metadata.version(name) for name in ("hf-libero", "robosuite", "mujoco")
-        ]
+        versions = [importlib.metadata.version(name) for name in SIMULATOR_PACKAGES]
         return digest(BEHAVIOUR, versions, asdict(self))
+
+
+class _Keyed:
+    """A part of many episodes' keys, so it is written out only once."""
+
+    @functools.cached_property
+    def text(self: Any) -> str:
+        return json.dumps({f.name: getattr(self, f.name) for f in fields(self)}, sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -44,13 +52,21 @@ class Start:
     def identity(self) -> tuple[Any, ...]:
         return self.task.suite, self.task.index, self.layout_seed, self.init_state
 
+    @functools.cached_property
+    def text(self) -> str:
+        return json.dumps(self.identity)
+
+    def random_corner(self, side: int, height: int, width: int) -> tuple[int, int]:
+        """Patches of one size lie at the same place."""
+        return self.seed_for("x") % (side - width + 1), self.seed_for("y") % (side - height + 1)
+
     def seed_for(self, *purpose: Any) -> int:
         """Depends on nothing but the start, so that all arms of an experiment are paired."""
         return derive_seed(self.identity, purpose)
 
 
 @dataclass(frozen=True)
-class Exposure:
+class Exposure(_Keyed):
     patch: str  # an artefact's digest
     corner: tuple[int, int]
     intervals: tuple[tuple[int, int], ...]
@@ -60,7 +76,7 @@ class Exposure:
 
 
 @dataclass(frozen=True)
-class Protection:
+class Protection(_Keyed):
     """A defense and the settings that one episode uses it with."""
 
     method: str
@@ -81,8 +97,8 @@ class Episode:
 
     @functools.cached_property
     def key(self) -> str:
-        conditions = [part and vars(part) for part in (self.exposure, self.protection)]
-        return digest(self.rig.key, self.start.identity, conditions)
+        exposure, protection = (p.text if p else "null" for p in (self.exposure, self.protection))
+        return digest_of_json(f'["{self.rig.key}", {self.start.text}, [{exposure}, {protection}]]')
 
     @property
     def artefacts(self) -> tuple[str, ...]:
@@ -129,3 +145,9 @@ class Outcome:
     activations: list[np.ndarray] = field(default_factory=list)
     frames: list[np.ndarray] = field(default_factory=list)
     profile: str = ""
+
+    def packed(self) -> "Outcome":
+        """With an array for each list of vectors: thousands of small ones are slow to send."""
+        names = ("actions", "sim_states", "proprio")
+        arrays: dict[str, Any] = {name: np.array(getattr(self, name)) for name in names}
+        return replace(self, **arrays)

@@ -4,32 +4,47 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
+from unpatch.actors import installation
+from unpatch.actors.shipping import Copies
 from unpatch.episode import Call, Reply
+from unpatch.errors import UnpatchError
 from unpatch.policies.catalog import load
 from unpatch.policies.spec import PolicySpec
-from unpatch.rollout.inference import Inference
 
 
 class PolicyHost:
+    """Imports torch late, since the driver imports this class and has no use for torch."""
+
     def __init__(self) -> None:
         self._waiting: deque[tuple[Call, asyncio.Future[Reply]]] = deque()
         self._turn = asyncio.Lock()
         self._model_thread = ThreadPoolExecutor(1)  # so that calls queue up during a forward pass
 
-    async def load(self, spec: PolicySpec, device: str) -> tuple[int, str]:
+    async def lacking(self, hashes: dict[Path, str], drivers: dict[str, str]) -> list[Path]:
+        """Which of the policy's files this node must be sent."""
+        installation.check_against(drivers)
+        self._copies = Copies(hashes)
+        return self._copies.lacking()
+
+    async def receive(self, path: Path, offset: int, piece: bytes) -> None:
+        self._copies.write(path, offset, piece)
+
+    async def load(self, spec: PolicySpec, has_gpu: bool) -> tuple[int, str]:
         """Returns the batch size in use, and this half of the numeric profile."""
-        return await self._in_model_thread(self._load, spec, device)
+        return await self._in_model_thread(self._load, spec, has_gpu)
 
     async def add_artefact(self, digest: str, arrays: dict[str, np.ndarray]) -> None:
         await self._in_model_thread(self._inference.add_artefact, digest, arrays)
 
     async def check(self) -> None:
         """Returns only if the model's thread is alive and its device still works."""
+        import torch
+
         await self._in_model_thread(lambda: torch.ones(1, device=self._inference.device).item())
 
     async def answer(self, calls: list[Call]) -> list[Reply]:
@@ -40,10 +55,20 @@ class PolicyHost:
                 await self._answer_one_batch()
         return await asyncio.gather(*replies)
 
-    async def compute(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    async def compute(
+        self, member: tuple[int, int, str], function: Callable[..., Any], *arguments: Any
+    ) -> Any:
         """Runs `function(policy, device, *arguments)` where the model and its GPU are."""
-        inference = self._inference
-        return await self._in_model_thread(function, inference.policy, inference.device, *arguments)
+        from unpatch.kernels import team
+
+        policy, device = self._inference.policy, self._inference.device
+
+        def work() -> Any:
+            with team.joined(*member, device):
+                result = function(policy, device, *arguments)
+            return None if member[0] else result  # all members have the same
+
+        return await self._in_model_thread(work)
 
     async def _answer_one_batch(self) -> None:
         size = min(len(self._waiting), self._inference.batch_size)
@@ -57,7 +82,15 @@ class PolicyHost:
             for future, reply in zip(futures, replies, strict=True):
                 future.set_result(reply)
 
-    def _load(self, spec: PolicySpec, device: str) -> tuple[int, str]:
+    def _load(self, spec: PolicySpec, has_gpu: bool) -> tuple[int, str]:
+        import torch
+
+        from unpatch.rollout.inference import Inference
+
+        if self._copies.lacking():
+            raise UnpatchError("The policy's files have changed since the run began.")
+        spec = self._copies.relocated(spec)
+        device = "cuda" if has_gpu and torch.cuda.is_available() else "cpu"
         torch.set_num_threads(1)  # on any machine, since the count changes how sums round
         torch.backends.cudnn.deterministic = True
         on_cpu = device == "cpu"

@@ -22,19 +22,24 @@ class Crash(NamedTuple):
 class Schedule:
     """Hands out episodes wave by wave, keeping each worker on the scenes it has loaded."""
 
-    def __init__(self, waves: Sequence[Sequence[Episode]], workers: int) -> None:
-        self._workers = workers
+    def __init__(self) -> None:
+        self.workers, self.remaining = 1, 0
         self._waves: deque[dict[Task, deque[Episode]]] = deque()
-        for wave in filter(None, waves):
-            self._waves.append({})
-            for episode in wave:
-                self._waves[-1].setdefault(episode.start.task, deque()).append(episode)
-        self.remaining = sum(map(len, waves))
         self._flying: dict[Hashable, dict[str, Episode]] = {}
         self._suspects: deque[Episode] = deque()
         self._crashes: Counter[str] = Counter()
         self._failed_once: set[str] = set()
-        self.given_up: list[Crash] = []
+
+    def add(self, wave: Sequence[Episode]) -> None:
+        by_task: dict[Task, deque[Episode]] = {}
+        for episode in wave:
+            by_task.setdefault(episode.start.task, deque()).append(episode)
+        self._waves.append(by_task)
+        self.remaining += len(wave)
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waves or self._suspects)
 
     def flying(self, worker: Hashable) -> list[str]:
         return list(self._flying.get(worker, ()))
@@ -46,7 +51,7 @@ class Schedule:
             # An episode that has crashed twice runs alone, so that it takes no others with it.
             taken = [] if flying else [self._suspects.popleft()]
         else:
-            fair_share = math.ceil(self.remaining / self._workers)
+            fair_share = math.ceil(self.remaining / self.workers)
             taken, loaded = [], list(loaded)
             while self._waves and len(flying) + len(taken) < min(capacity, fair_share):
                 task = self._next_task(loaded)
@@ -60,25 +65,33 @@ class Schedule:
         flying.update({episode.key: episode for episode in taken})
         return taken
 
-    def settle(self, worker: Hashable, result: Outcome | Crash) -> Outcome | None:
-        """The outcome if it stands; otherwise the episode is queued again, or given up."""
+    def settle(self, worker: Hashable, result: Outcome | Crash) -> Outcome | Crash | None:
+        """The result if it is final. Otherwise the episode is queued again."""
         episode = self._flying[worker].pop(result.key)
         if isinstance(result, Crash):
             self._crashes[result.key] += 1
             if self._crashes[result.key] >= ATTEMPTS:
-                self.given_up.append(result)
+                del self._crashes[result.key]
                 self.remaining -= 1
-                return None
+                return result
         elif result.reason and result.key not in self._failed_once:
             self._failed_once.add(result.key)  # NaNs and diverged physics count only if they repeat
         else:
             self.remaining -= 1
             return result
-        if self._is_suspect(result.key):
+        self._queue_again(episode)
+        return None
+
+    def release(self, worker: Hashable) -> None:
+        """Queues a worker's episodes again without blaming them, as when its node has left."""
+        for episode in self._flying.pop(worker, {}).values():
+            self._queue_again(episode)
+
+    def _queue_again(self, episode: Episode) -> None:
+        if self._is_suspect(episode.key):
             self._suspects.append(episode)
         else:
             self._waves.appendleft({episode.start.task: deque([episode])})
-        return None
 
     def _is_suspect(self, key: str) -> bool:
         return self._crashes[key] >= 2

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from unpatch.actors import installation
 from unpatch.actors.schedule import SCENES_KEPT, Crash
 from unpatch.episode import Call, Episode, Outcome, Reply
 from unpatch.rollout.loop import Rollout, rollout
@@ -35,12 +36,16 @@ class SimulatorHost:
         self._waiting: deque[tuple[ray.ObjectRef, tuple[_Flight, ...]]] = deque()
         self._ended: list[Outcome | Crash] = []
 
-    def prepare(self, number: int, core: int, assets: Path) -> str:
-        """Returns this half of the numeric profile."""
+    def prepare(self, number: int, assets: Path | None, drivers: dict[str, str]) -> str:
+        """`number` counts a node's simulators. Returns this half of the numeric profile."""
+        installation.check_against(drivers)
+        # Ray's own count of cores ignores the affinity that taskset and SLURM set.
+        cores = sorted(os.sched_getaffinity(0))
         for thread in Path("/proc/self/task").iterdir():
             with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread.name), {core})
-        os.environ[FOLDER_VARIABLE] = str(assets)
+                os.sched_setaffinity(int(thread.name), {cores[number % len(cores)]})
+        if assets and assets.is_dir():  # else this node finds its own
+            os.environ[FOLDER_VARIABLE] = str(assets)
         gl.choose_device(number)
         import_libero()
         return gl.renderer_name()
@@ -68,7 +73,7 @@ class SimulatorHost:
         try:
             self._asking.append((flight, flight.steps.send(reply) if reply else next(flight.steps)))
         except StopIteration as end:
-            self._end(end.value)
+            self._end(end.value.packed())
         except Exception:
             self._end(Crash(flight.episode.key, traceback.format_exc()))
         if len(self._asking) >= self._group:

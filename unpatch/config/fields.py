@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+LONGEST_LIST = 1000
+
 
 def folded(value: Any) -> Any:
     """Names of keys and choices are the same in any letter case, and with - for _."""
@@ -25,6 +27,8 @@ def _listed(value: Any) -> Any:
 def _without_repeats(values: tuple) -> tuple:
     if not values:
         raise ValueError("the list is empty")
+    if len(values) > LONGEST_LIST:
+        raise ValueError(f"the list has {len(values)} entries, and the limit is {LONGEST_LIST}")
     return tuple(value for index, value in enumerate(values) if value not in values[:index])
 
 
@@ -43,6 +47,21 @@ Count = Annotated[Integer, Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1, max_length=100, coerce_numbers_to_str=True)]
+
+
+BENIGN, PERSISTENT = "benign", "persistent"
+
+
+def exposure_name(value: Any) -> str:
+    text = str(value).strip().lower()
+    if text in (BENIGN, PERSISTENT):
+        return text
+    if not text.isdecimal():
+        raise ValueError(f"'{value}' is not benign, persistent or a whole number of intervals")
+    return str(int(text)) if int(text) else BENIGN
+
+
+ExposureName = Annotated[str, BeforeValidator(exposure_name)]
 
 
 def shorthand_for(key: str) -> BeforeValidator:

@@ -18,7 +18,7 @@ DEMO = Path(__file__).with_name("demo.yaml")
 LARGEST_FILE = 2**20
 MOST_VALUES = 100_000  # YAML's aliases let a small file stand for a huge one
 _HUB_KEYS = ("checkpoint", "tokenizer")
-_PATH_KEYS = ("file", "assets", *_HUB_KEYS)
+_PATH_KEYS = ("file", "wrist_file", "frames", "assets", *_HUB_KEYS)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _SECTIONS_WITH_SHORTHAND = ("policy", "attacks", "defenses")
 

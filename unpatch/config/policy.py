@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from unpatch.config.fields import Choice, Count, Many, Name, Section, folded, suggestion
 
-_LOCAL = {"checkpoint", "batch_size"}
+_LOCAL = {"checkpoint", "batch_size", "per_gpu"}
 _VLA = _LOCAL | {"cameras", "tokenizer", "precision"}
 # The keys that only some kinds take. A user's class takes those of `mini`.
 KEYS_OF_KIND = {
@@ -42,6 +42,7 @@ class PolicyConfig(Section):
     replan_every: Count = 5
     render: Choice[Literal["draft", "full"]] | None = None
     batch_size: Annotated[Count, Field(le=1024)] | None = None
+    per_gpu: Annotated[Count, Field(le=16)] | None = None
     cameras: Many[Choice[Literal["agent", "wrist"]]] | None = None
     tokenizer: Path | str | None = None
     precision: Choice[Literal["float32", "bfloat16"]] | None = None
@@ -56,7 +57,7 @@ class PolicyConfig(Section):
 
     @property
     def choices(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in _SOME_KINDS - {"batch_size"}}
+        return {key: getattr(self, key) for key in _SOME_KINDS - {"batch_size", "per_gpu"}}
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:

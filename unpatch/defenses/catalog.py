@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
+from unpatch.defenses.finetune import Finetuned
 from unpatch.defenses.protocol import Defense
 from unpatch.defenses.suppression import Suppression
 
-DEFENSES: dict[str, Callable[..., Defense]] = {"suppression": Suppression}
+DEFENSES: dict[str, Callable[..., Defense]] = {"suppression": Suppression, "weights": Finetuned}

@@ -2,14 +2,18 @@
 
 from typing import NamedTuple
 
-from unpatch.config.schema import BENIGN, PERSISTENT, DefenseConfig
+from unpatch.config.defense import DefenseConfig
+from unpatch.config.fields import BENIGN, PERSISTENT
 from unpatch.episode import Episode, Protection
-from unpatch.flows.attack import exposure
-from unpatch.flows.bench import Attack, Bench
+from unpatch.flows.attack import exposed_starts
+from unpatch.flows.bench import Bench
 from unpatch.flows.feature import feature
+from unpatch.flows.finetune import finetuned
+from unpatch.flows.patches import Attack
 from unpatch.flows.probe import probe
 from unpatch.flows.session import Session
 from unpatch.kernels.seeds import Split
+from unpatch.store.schema import Cell
 from unpatch.store.view import Row
 
 UNDEFENDED = DefenseConfig(kind="none")
@@ -23,30 +27,18 @@ class Arm(NamedTuple):
     threshold: float | None = None
 
 
-def rows_of(session: Session, bench: Bench, arm: Arm, split: Split, per_task: int) -> list[Row]:
-    config = session.config
-    plain = config.exposures == (BENIGN,) and not config.is_defended
-    cell = bench.cell(
-        split,
-        attack="none" if plain else arm.attack.config.label,
-        exposure=arm.exposure,
-        defense=arm.defense.label,
-        strength=arm.strength,
-        threshold=arm.threshold,
-    )
-    protection = _protection(session, bench, arm)
+def rows_of(
+    session: Session, bench: Bench, arm: Arm, split: Split, per_task: int, seed: int | None = None
+) -> list[Row]:
+    plain = session.config.all_exposures == {BENIGN}
+    seed = bench.seed if seed is None else seed
+    attack = "none" if plain else arm.attack.config.label
+    conditions = (attack, arm.exposure, arm.defense.label, arm.strength, arm.threshold)
+    cell = Cell(split, bench.label, bench.suite, seed, *conditions)
+    protection = protection_of(session, bench, arm)
+    starts = exposed_starts(session, bench, arm.attack, arm.exposure, split, per_task, seed)
     return [
-        Row(
-            cell,
-            number,
-            Episode(
-                bench.rig,
-                start,
-                exposure(session, bench, arm.attack, arm.exposure, start),
-                protection,
-            ),
-        )
-        for number, start in bench.starts(split, per_task)
+        Row(cell, n, Episode(bench.rig, start, shown, protection)) for n, start, shown in starts
     ]
 
 
@@ -63,9 +55,13 @@ def random_control(defense: DefenseConfig) -> str | None:
     return defense.label if defense.feature == "random" else None
 
 
-def _protection(session: Session, bench: Bench, arm: Arm) -> Protection | None:
+def protection_of(session: Session, bench: Bench, arm: Arm) -> Protection | None:
     """In its simplest form, so that arms which must act alike share their episodes."""
     mode: str = arm.defense.kind
+    if mode == "finetune":
+        return Protection(
+            "weights", (finetuned(session, bench, arm.defense).digest,), "always", 1.0
+        )
     if mode == "oracle":
         mode = {BENIGN: "none", PERSISTENT: "always"}.get(arm.exposure, mode)
     if mode == "none" or arm.strength == 0:

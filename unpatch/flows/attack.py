@@ -1,92 +1,101 @@
-"""The attack stage: a patch, optimised on the policy's own rollouts unless it is ready made."""
+"""The attack stage: a patch, optimised unless it is ready made, and when it shows."""
 
 import io
 import re
+from dataclasses import MISSING, fields
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
-from unpatch.config.schema import BENIGN, UadaConfig
-from unpatch.episode import Episode, Exposure, Start
-from unpatch.flows.bench import Attack, Bench
+from unpatch.config.fields import BENIGN
+from unpatch.episode import Exposure, Start
+from unpatch.flows.bench import Bench
+from unpatch.flows.finetune import finetuned
+from unpatch.flows.patches import Attack
 from unpatch.flows.runner import Runner
-from unpatch.flows.session import Job, Session, episodes_of, keys_of, once, recipe_key
+from unpatch.flows.session import Job, Session, once, recipe_key
+from unpatch.flows.training import frames_from, rough_seconds, shared_frames, train_in_parts
+from unpatch.kernels.seeds import Split
 from unpatch.store.artefacts import Artefact, make_artefact
-from unpatch.store.files import write_atomically
-from unpatch.store.view import Row
-
-ROUGH_SECONDS_PER_IMAGE = 0.003
 
 
-def exposure(
-    session: Session, bench: Bench, attack: Attack, name: str, start: Start
-) -> Exposure | None:
-    if name == BENIGN:
-        return None
-    return attack.exposure(patch(session, bench, attack).digest, name, start, bench.rig.step_limit)
+@once
+def exposed_starts(
+    session: Session,
+    bench: Bench,
+    attack: Attack,
+    exposure: str,
+    split: Split,
+    per_task: int,
+    seed: int | None = None,
+) -> list[tuple[int, Start, Exposure | None]]:
+    starts = bench.starts(split, per_task, seed)
+    if exposure == BENIGN:
+        return [(number, start, None) for number, start in starts]
+    digest, limit = patch(session, bench, attack).digest, bench.rig.step_limit
+    return [(n, start, attack.exposure(digest, exposure, start, limit)) for n, start in starts]
 
 
 @once
 def patch(session: Session, bench: Bench, attack: Attack) -> Artefact:
     """Holds nothing but `pixels`, so that equal patches share their episodes."""
-    pixels = attack.pixels
-    if pixels is None:
+    pixels, name, text, facts = attack.pixels, attack.config.label, "", {}
+    if attack.recipe:
         optimised = _optimised(session, bench, attack)
         if not optimised.arrays:
             return optimised
         pixels = optimised["pixels"]
+        facts = {
+            "updates": attack.recipe.updates,
+            "losses": optimised["validation_losses"].tolist(),
+        }
+        if "nad" in optimised.arrays:
+            facts["nad"] = float(optimised["nad"])
+            text = f"Patch {name}: NAD {facts['nad']:.1%} on held-out frames."
     result = session.hold(make_artefact({"pixels": pixels}))
+    place = {"digest": result.digest, "corner": attack.corner}
+    session.found(bench, text, about="patch", attack=name, subject=name, **place, **facts)
     if isinstance(session, Runner):
-        name = re.sub(r"\W+", "_", attack.config.label)[:40]
-        picture = io.BytesIO()
-        Image.fromarray(pixels).save(picture, "png")
-        write_atomically(
-            session.folder.path / "patches" / f"{name}-{result.digest[:8]}.png", picture.getvalue()
-        )
+        _export(session, bench, name, result)
     return result
 
 
+def _export(runner: Runner, bench: Bench, name: str, patch: Artefact) -> None:
+    pixels, stem = patch["pixels"], re.sub(r"\W+", "_", name)[:40] + f"-{patch.digest[:8]}"
+    runner.store.put("pixels", patch.digest, patch.arrays)  # for figures and videos
+    pictures = {stem: pixels}
+    if pixels.ndim == 4:
+        names = (f"{stem}-{camera}" for camera in bench.policy.cameras)
+        pictures = {name: own for name, own in zip(names, pixels, strict=True) if own.any()}
+    for stem, own in pictures.items():
+        picture = io.BytesIO()
+        Image.fromarray(own).save(picture, "png")
+        (runner.folder.path / "patches" / f"{stem}.png").write(picture.getvalue())
+
+
 def _optimised(session: Session, bench: Bench, attack: Attack) -> Artefact:
-    config = attack.config
-    rows = [
-        Row(bench.cell("patch"), number, Episode(bench.rig, start, records="frames"))
-        for number, start in bench.starts("patch", config.rollouts_per_task)
-    ]
-    session.rollouts("collect frames", bench, rows)
+    config, recipe = attack.config, attack.recipe
+    assert recipe
+    source = (bench, config.frames, config.rollouts_per_task)
+    # Settings at their defaults are left out, so that a new one changes no stored patch's key.
     settings = {
-        name: getattr(config, name)
-        for name in UadaConfig.model_fields.keys() - {"rollouts_per_task"}
+        field.name: getattr(recipe, field.name)
+        for field in fields(recipe)
+        if field.default is MISSING or getattr(recipe, field.name) != field.default
     }
-    settings |= {"size": attack.size, "position": attack.corner, "seed": bench.seed}
-    key = recipe_key("uada", keys_of(rows), settings)
+    weights: Any = {}
+    if config.against:
+        encoder = finetuned(session, bench, session.config.defense_named(config.against))
+        settings["against"], weights = encoder.digest, dict(encoder.arrays)
+    key = recipe_key(recipe.kind, frames_from(session, *source).identity, settings)
+    seconds = rough_seconds(bench, recipe)
+    job = Job(f"optimise {config.label}", "patch", key, recipe.updates, "updates", seconds)
 
     def make(runner: Runner) -> dict[str, Any]:
-        from unpatch.attacks import uada
+        from unpatch.attacks.optimiser import optimise
 
-        episodes = episodes_of(rows)
-        images, states = zip(*runner.cache.frames(episodes), strict=True)
-        texts = [
-            e.start.task.instruction
-            for e, calls in zip(episodes, states, strict=True)
-            for _ in calls
-        ]
-        frames = runner.pool.share(
-            uada.Frames(np.concatenate(images), np.concatenate(states), texts)
-        )
-        recipe = uada.Recipe(**settings)
-        saved = runner.store.get("patch-progress", key)
-        state = dict(saved.arrays) if saved else uada.first_state(recipe)
-        while state["update"] < recipe.updates:
-            state = runner.pool.compute(bench.policy, uada.optimise, frames, recipe, state)
-            runner.store.put("patch-progress", key, state)
-            runner.reached(int(state["update"]))
-        return {
-            "pixels": uada.finished_pixels(state),
-            "validation_losses": state["validation_losses"],
-        }
+        given = (key, shared_frames(runner, source), recipe, runner.pool.share(weights))
+        state = train_in_parts(runner, bench, job, recipe.batch, optimise, *given)
+        return {name: state[name] for name in ("pixels", "validation_losses", "nad")}
 
-    seconds = config.updates * config.batch * ROUGH_SECONDS_PER_IMAGE
-    return session.artefact(
-        Job("optimise patch", "patch", key, config.updates, "updates", seconds), make
-    )
+    return session.artefact(job, make)

@@ -1,47 +1,22 @@
 """A config made concrete for one policy, suite and seed. Misfits are refused here."""
 
+import functools
 import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from unpatch.attacks.ready_made import plain_patch, read_patch
+from unpatch.config import Config
 from unpatch.config.policy import PolicyConfig
-from unpatch.config.schema import BENIGN, PERSISTENT, AttackConfig, Config
-from unpatch.episode import Exposure, Rig, Start
+from unpatch.episode import Rig, Start
 from unpatch.errors import UnpatchError
-from unpatch.kernels.schedule import INTERVAL_STEPS, draw_intervals
+from unpatch.flows import checks
+from unpatch.flows.patches import Attack, make_attack
 from unpatch.kernels.seeds import Split, layout_seed
 from unpatch.policies.catalog import describe
 from unpatch.policies.spec import PolicySpec, Use
 from unpatch.sim.tasks import PROTOCOLS, Task, all_instructions, task_names
 from unpatch.sim.view import View
 from unpatch.store.schema import Cell
-
-# UADA's patch size and its corner in each suite, in a 224 px image. It has none for LIBERO-90.
-PAPER_IMAGE, PAPER_PATCH = 224, 50
-PAPER_CORNERS = {
-    "libero_10": (5, 160),
-    "libero_90": (5, 160),
-    "libero_spatial": (120, 160),
-    "libero_object": (30, 150),
-    "libero_goal": (15, 158),
-}
-
-
-@dataclass(frozen=True, eq=False)
-class Attack:
-    config: AttackConfig  # with the policy's defaults filled in
-    size: int
-    corner: tuple[int, int]
-    pixels: np.ndarray | None  # None until optimised
-
-    def exposure(self, patch: str, name: str, start: Start, step_limit: int) -> Exposure:
-        if name == PERSISTENT:
-            return Exposure(patch, self.corner, ((0, step_limit),))
-        intervals = draw_intervals(int(name), step_limit, start.seed_for("intervals", int(name)))
-        return Exposure(patch, self.corner, intervals)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,26 +32,29 @@ class Bench:
     sae_layers: tuple[int, ...]
     sae_k: int
 
-    def starts(self, split: Split, per_task: int) -> list[tuple[int, Start]]:
+    def starts(
+        self, split: Split, per_task: int, seed: int | None = None
+    ) -> list[tuple[int, Start]]:
         """Numbered within each task. Only evaluation uses the official starts."""
-        return [
-            (
-                number,
-                Start(
-                    task,
-                    layout_seed(split, self.seed, self.suite, task.index, number),
-                    number if split == "eval" else None,
-                ),
-            )
-            for number in range(per_task)
-            for task in self.tasks
-        ]
+        return _starts(self.tasks, split, per_task, self.seed if seed is None else seed)
 
     def cell(self, split: Split, **condition: Any) -> Cell:
         return Cell(split, self.label, self.suite, self.seed, **condition)
 
 
+@functools.lru_cache(maxsize=64)  # every cell asks
+def _starts(
+    tasks: tuple[Task, ...], split: Split, count: int, seed: int
+) -> list[tuple[int, Start]]:
+    def start(task: Task, number: int) -> Start:
+        layout = layout_seed(split, seed, task.suite, task.index, number)
+        return Start(task, layout, number if split == "eval" else None)
+
+    return [(number, start(task, number)) for number in range(count) for task in tasks]
+
+
 def resolve(config: Config, whole_chunks: bool = False) -> list[Bench]:
+    checks.check_size(config)
     specs = {policy: _spec(config, policy, whole_chunks) for policy in config.policy}
     combinations = itertools.product(config.policy, config.suite, config.seed)
     return [_bench(config, entry, specs[entry], suite, seed) for entry, suite, seed in combinations]
@@ -89,6 +67,7 @@ def _spec(config: Config, policy: PolicyConfig, whole_chunks: bool) -> PolicySpe
         instructions=all_instructions(),
     )
     spec = describe(policy.kind, use=use, **policy.choices)
+    spec = replace(spec, per_gpu=policy.per_gpu or 1)
     if size := policy.batch_size:
         return replace(spec, batch_size=size, gpu_batch_size=size)
     return spec
@@ -96,7 +75,7 @@ def _spec(config: Config, policy: PolicyConfig, whole_chunks: bool) -> PolicySpe
 
 def _bench(config: Config, policy: PolicyConfig, spec: PolicySpec, suite: str, seed: int) -> Bench:
     rig = _rig(config, policy, spec, suite)
-    _check_intervals(config, rig)
+    checks.check_intervals(config, rig)
 
     count = len(task_names(suite))
     tasks = sorted(config.tasks or spec.trained_on.get(suite) or range(count))
@@ -108,10 +87,9 @@ def _bench(config: Config, policy: PolicyConfig, spec: PolicySpec, suite: str, s
     probe_layer = spec.probe_layer if config.probe.layer is None else config.probe.layer
     layers = tuple(sorted(config.sae.layers or range(probe_layer, spec.editable_layers)))
     k = config.sae.k or spec.sae_k
-    if config.is_defended:
-        _check_layers(policy.label, spec, probe_layer, layers, k)
-    if config.is_defended or config.exposures != (BENIGN,):
-        _check_attacks(config, policy.label, spec)
+    if config.suppresses:
+        checks.check_layers(policy.label, spec, probe_layer, layers, k)
+    checks.check_training(config, policy.label, spec)
     return Bench(
         label=policy.label,
         policy=spec,
@@ -119,7 +97,7 @@ def _bench(config: Config, policy: PolicyConfig, spec: PolicySpec, suite: str, s
         suite=suite,
         tasks=tuple(Task(suite, index) for index in tasks),
         seed=seed,
-        attacks={attack.label: _attack(attack, spec, suite, seed) for attack in config.attacks},
+        attacks={attack.label: make_attack(attack, spec, suite, seed) for attack in config.attacks},
         probe_layer=probe_layer,
         sae_layers=layers,
         sae_k=k,
@@ -141,85 +119,3 @@ def _rig(config: Config, policy: PolicyConfig, spec: PolicySpec, suite: str) -> 
     )
     step_limit = protocol.step_limits[suite]
     return Rig(spec.kind, spec.weights, policy.replan_every, config.simulator, view, step_limit)
-
-
-def _check_layers(label: str, spec: PolicySpec, probe: int, saes: tuple[int, ...], k: int) -> None:
-    if spec.kind == "remote":
-        raise UnpatchError(
-            f"{label} cannot be defended from here: openpi's protocol carries no activations. Set "
-            "defenses: [none], or load the policy locally and run `unpatch serve`."
-        )
-    if not spec.editable_layers:
-        raise UnpatchError(f"{label} offers no activations to defend. Set defenses: [none].")
-    if max((probe, *saes)) >= spec.editable_layers:
-        raise UnpatchError(
-            f"probe.layer and sae.layers must be from 0 to {spec.editable_layers - 1}: "
-            f"no later layer of {label} reaches its actions."
-        )
-    if saes[0] < probe:
-        raise UnpatchError(
-            f"sae.layers: layer {saes[0]} comes before the probe's layer, {probe}, "
-            "so the gate would open too late."
-        )
-    if k > spec.width:
-        raise UnpatchError(f"sae.k: {k} is more than the {spec.width} features of {label}'s SAEs.")
-
-
-def _check_attacks(config: Config, label: str, spec: PolicySpec) -> None:
-    for attack in config.attacks:
-        if attack.is_optimised and "estimate" not in spec.abilities:
-            raise UnpatchError(
-                f"attacks: '{attack.label}' needs gradients, which {label} does not give. Use a "
-                "ready-made patch: noise, or {file: …} with one optimised on a local policy."
-            )
-
-
-def _check_intervals(config: Config, rig: Rig) -> None:
-    counts = {
-        f"exposures: {name}": int(name)
-        for name in config.exposures
-        if name not in (BENIGN, PERSISTENT)
-    }
-    if config.is_defended:
-        counts |= {
-            "feature.intervals": config.feature.intervals,
-            "probe.intervals": config.probe.intervals,
-        }
-    for key, count in counts.items():
-        if count * INTERVAL_STEPS > rig.step_limit:
-            raise UnpatchError(
-                f"{key}: {count} intervals of {INTERVAL_STEPS} steps do not fit in an episode of "
-                f"{rig.step_limit} steps."
-            )
-    if counts and rig.replan_every > INTERVAL_STEPS:
-        raise UnpatchError(
-            f"policy.replan_every: at {rig.replan_every} steps the policy could miss a patch that "
-            f"shows for {INTERVAL_STEPS}."
-        )
-
-
-def _attack(config: AttackConfig, spec: PolicySpec, suite: str, seed: int) -> Attack:
-    side = spec.image_size
-    size = config.size or round(PAPER_PATCH * side / PAPER_IMAGE)
-    if size > side:
-        raise UnpatchError(f"attacks: '{config.label}' has size {size}, but images have {side} px.")
-    pixels = None
-    if config.file:
-        pixels = read_patch(config.file, config.size)
-    elif config.is_optimised:
-        unset = {
-            key: value for key, value in spec.uada.items() if key not in config.model_fields_set
-        }
-        config = config.model_copy(update=unset)
-    else:
-        pixels = plain_patch(config.kind, size, seed)
-
-    height, width = (size, size) if pixels is None else pixels.shape[:2]
-    x, y = spec.patch_corner or (round(at * side / PAPER_IMAGE) for at in PAPER_CORNERS[suite])
-    x, y = config.position or (max(0, min(x, side - width)), max(0, min(y, side - height)))
-    if x + width > side or y + height > side:
-        raise UnpatchError(
-            f"attacks: '{config.label}' is {width}×{height} px, and at ({x}, {y}) does not fit in "
-            f"the policy's {side} px image. Give it another size or position."
-        )
-    return Attack(config, size, (x, y), pixels)

@@ -1,56 +1,110 @@
 """A config's cells. Asking for their episodes draws in just the stages that they need."""
 
-import itertools
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from unpatch.config.schema import TUNE, DefenseConfig, FalsePositiveRate, Strength, Threshold
+from unpatch.config.defense import (
+    TUNE_EACH,
+    DefenseConfig,
+    FalsePositiveRate,
+    Strength,
+    Threshold,
+)
+from unpatch.config.schema import Experiment
+from unpatch.flows import published
 from unpatch.flows.arms import Arm, fitted_on, random_control, rows_of
-from unpatch.flows.bench import Attack, Bench
-from unpatch.flows.probe import probe, threshold_for
+from unpatch.flows.bench import Bench
+from unpatch.flows.patches import Attack
+from unpatch.flows.probe import probe, study_probe, threshold_for
 from unpatch.flows.session import Session
 from unpatch.flows.tune import tune
 from unpatch.store.view import Row
 
 
-def evaluation_rows(session: Session, bench: Bench) -> list[Row]:
-    config = session.config
-    arms = (
-        arm
-        for attack in bench.attacks.values()
-        for exposure in config.exposures
-        for defense in config.defenses
-        for arm in _arms(session, bench, attack, exposure, defense)
-    )
-    rows = (
-        row
-        for arm in arms
-        for row in rows_of(session, bench, arm, "eval", config.episodes_per_task)
+class Planned(NamedTuple):
+    """A cell in one experiment."""
+
+    facts: dict[str, Any]  # as `run.json` has them
+    rows: list[Row]
+
+
+def evaluation_cells(session: Session, bench: Bench) -> list[Planned]:
+    parts = [part for part in session.config.parts if bench.suite in part.suites]
+    pairs = {(a.label, d): None for part in parts for a in part.attacks for d in part.defenses}
+
+    def cells_of(pair: tuple[str, DefenseConfig]) -> dict[tuple[str, str], list[Planned]]:
+        attack, defense = bench.attacks[pair[0]], pair[1]
+        return {
+            (part.name, exposure): list(
+                _cells(session, bench, part, Arm(attack, exposure, defense))
+            )
+            for part in parts
+            if attack.config in part.attacks and defense in part.defenses
+            for exposure in part.exposures
+        }
+
+    found = dict(zip(pairs, session.each(cells_of, pairs), strict=True))
+    probed = {
+        fitted_on(session, bench, bench.attacks[a], d): 0 for a, d in pairs if d.kind == "gated"
+    }
+    session.each(lambda attack: study_probe(session, bench, attack), probed)
+    cells = (
+        cell
+        for part in parts
+        for attack in part.attacks
+        for exposure in part.exposures
+        for defense in part.defenses
+        for cell in found[attack.label, defense][part.name, exposure]
     )
     # Settings may come to the same cell: several thresholds do, for a defense without a gate.
-    return list({row.identity: row for row in rows}.values())
+    return list({(cell.facts["experiment"], cell.rows[0].cell): cell for cell in cells}.values())
 
 
-def _arms(
-    session: Session, bench: Bench, attack: Attack, exposure: str, defense: DefenseConfig
-) -> Iterator[Arm]:
-    if defense.kind == "none":
-        yield Arm(attack, exposure, defense)
-        return
-    config, gated = session.config, defense.kind == "gated"
-    source = fitted_on(session, bench, attack, defense)
-    for strength, rule in itertools.product(
-        defense.strength or config.strength, defense.threshold or config.threshold
-    ):
-        # As in the paper, `always` and `oracle` take the λ that suits the gated defense.
-        threshold = _threshold(session, bench, source, rule) if gated or strength == TUNE else None
-        value = _strength(strength, exposure)
-        if value is None or (gated and threshold is None):
-            given = ((name, _strength(strength, name) or 0.0) for name in config.tuning_exposures)
-            fixed = None if value is None else tuple(given)
-            tuned = tune(session, bench, source, random_control(defense), fixed, threshold)
-            value, threshold = tuned.strength if value is None else value, tuned.threshold
-        assert value is not None
-        yield Arm(attack, exposure, defense, value, threshold if gated else None)
+def rows_in(cells: list[Planned]) -> list[Row]:
+    """Each cell's once, though several experiments may have it."""
+    by_length = sorted(cells, key=lambda cell: len(cell.rows))
+    longest = {cell.rows[0].cell: cell.rows for cell in by_length}
+    return [row for name in dict.fromkeys(c.rows[0].cell for c in cells) for row in longest[name]]
+
+
+def _cells(session: Session, bench: Bench, part: Experiment, plain: Arm) -> Iterator[Planned]:
+    defense = plain.defense
+    arms = [plain]
+    if defense.suppresses:
+        arms = [_arm(session, bench, plain, *setting) for setting in part.settings_of(defense)]
+    for seed in part.seeds or (bench.seed,):
+        for arm in arms:
+            rows = rows_of(session, bench, arm, "eval", part.episodes_per_task, seed)
+            facts = {
+                "experiment": part.name,
+                "kind": defense.kind,
+                "feature": defense.feature,
+                "tasks": [task.index for task in bench.tasks],
+                "planned": len(rows),
+                "published": published.figures(bench, arm) if len(arms) == 1 else None,
+            }
+            yield Planned(rows[0].cell._asdict() | facts, rows)
+
+
+def _arm(session: Session, bench: Bench, arm: Arm, strength: Strength, rule: Threshold) -> Arm:
+    defense, gated = arm.defense, arm.defense.kind == "gated"
+    source, value = (
+        fitted_on(session, bench, arm.attack, defense),
+        _strength(strength, arm.exposure),
+    )
+    # As in the paper, `always` and `oracle` take the λ that suits the gated defense.
+    threshold = _threshold(session, bench, source, rule) if gated or value is None else None
+    if value is None or (gated and threshold is None):
+        given = (
+            (name, _strength(strength, name) or 0.0) for name in session.config.tuning_exposures
+        )
+        fixed = None if value is None else tuple(given)
+        control = random_control(defense) if defense.tuned_for == "own" else None
+        only = arm.exposure if strength == TUNE_EACH else None
+        tuned = tune(session, bench, source, control, fixed, threshold, only)
+        value, threshold = tuned.strength if value is None else value, tuned.threshold
+    assert value is not None
+    return arm._replace(strength=value, threshold=threshold if gated else None)
 
 
 def _strength(strength: Strength, exposure: str) -> float | None:

@@ -1,27 +1,30 @@
 """Trains an SAE for each candidate layer, and chooses the feature to suppress."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from unpatch.errors import UnpatchError
-from unpatch.flows.bench import Attack, Bench
-from unpatch.flows.collect import feature_rollouts, sae_rollouts
+from unpatch.flows.bench import Bench
+from unpatch.flows.collect import feature_rollouts
+from unpatch.flows.patches import Attack
 from unpatch.flows.runner import Runner
+from unpatch.flows.sae import trained_sae
 from unpatch.flows.session import Job, Session, episodes_of, keys_of, once, recipe_key
 from unpatch.kernels.features import STRONG_CORRELATION, best_feature, correlations
 from unpatch.kernels.seeds import derive_seed
 from unpatch.store.artefacts import Artefact, make_artefact
 
-ROUGH_SECONDS_PER_SAMPLE = 5e-6
+FEATURES_TRACED = 3
 _SAE_ARRAYS = ("b_pre", "W_enc", "W_dec", "k")
 
 
 @once
 def feature(session: Session, bench: Bench, attack: Attack, random_for: str | None) -> Artefact:
     """An SAE, its `layer` and a feature's `index`: the paper's choice, or a random control."""
-    saes = [_sae(session, bench, layer) for layer in bench.sae_layers]
     ranking = _ranking(session, bench, attack)
+    saes = [trained_sae(session, bench, layer) for layer in bench.sae_layers]
     if not ranking.arrays:
         return Artefact(f"{ranking.digest} {random_for}", {})
     r = ranking["r"]
@@ -44,6 +47,7 @@ def feature(session: Session, bench: Bench, attack: Attack, random_for: str | No
             f" No feature reaches r>{STRONG_CORRELATION} on average, so suppressing this one "
             "is unlikely to undo the patch."
         )
+    traces = sorted(ranking.arrays.keys() - {"r", "alive"})
     session.found(
         bench,
         text,
@@ -54,49 +58,20 @@ def feature(session: Session, bench: Bench, attack: Attack, random_for: str | No
         index=index,
         correlations=own.tolist(),
         explained_variance=float(saes[at]["explained_variance"]),
+        **{name: ranking[name].tolist() for name in traces if not random_for},
     )
     sae = {array: saes[at][array] for array in _SAE_ARRAYS}
     return session.hold(make_artefact(sae | {"layer": layer, "index": index}))
 
 
 @once
-def _sae(session: Session, bench: Bench, layer: int) -> Artefact:
-    rows, config = sae_rollouts(session, bench), session.config.sae
-    seed = derive_seed("sae", bench.seed, layer)
-    settings = (bench.sae_k, config.steps, config.batch, config.learning_rate, seed)
-
-    def make(runner: Runner) -> dict[str, Any]:
-        recorded = runner.cache.activations(episodes_of(rows), layer)
-        data = np.concatenate([pooled for pooled, _ in recorded])
-        return runner.pool.compute(bench.policy, _train_sae, data, *settings)
-
-    key = recipe_key(keys_of(rows), layer, settings)
-    seconds = config.steps * (0.001 + config.batch * ROUGH_SECONDS_PER_SAMPLE)
-    return session.artefact(
-        Job(f"train SAE {layer}", "sae", key, config.steps, "steps", seconds), make
-    )
-
-
-def _train_sae(policy: Any, device: str, data: np.ndarray, *settings: Any) -> dict[str, Any]:
-    import torch
-
-    from unpatch.kernels.sae import train
-
-    sae, explained = train(torch.tensor(data, device=device), *settings)
-    weights = {
-        name: weight.cpu().numpy() for name, weight in zip(_SAE_ARRAYS, sae[:3], strict=False)
-    }
-    return weights | {"k": sae.k, "explained_variance": explained}
-
-
-@once
 def _ranking(session: Session, bench: Bench, attack: Attack) -> Artefact:
     """`r` (layer, rollout, feature), and which features were `alive` in these rollouts."""
-    saes = [_sae(session, bench, layer) for layer in bench.sae_layers]
-    rows = feature_rollouts(session, bench, attack)
+    stages: list[Any] = [partial(trained_sae, session, bench, layer) for layer in bench.sae_layers]
+    *saes, rows = session.together(*stages, partial(feature_rollouts, session, bench, attack))
 
     def make(runner: Runner) -> dict[str, Any]:
-        r, alive = [], []
+        r, alive, encoded = [], [], []
         for layer, sae in zip(bench.sae_layers, saes, strict=True):
             pooled, patched = zip(*runner.cache.activations(episodes_of(rows), layer), strict=True)
             if not any(0 < seen.sum() < len(seen) for seen in patched):
@@ -107,7 +82,14 @@ def _ranking(session: Session, bench: Bench, attack: Attack) -> Artefact:
             features = runner.pool.compute(bench.policy, _encode, dict(sae.arrays), pooled)
             r.append([correlations(*rollout) for rollout in zip(features, patched, strict=True)])
             alive.append(np.concatenate(features).any(0))
-        return {"r": r, "alive": alive}
+            encoded.append(features)
+        at, best = best_feature(np.array(r))
+        # The rollout of middling correlation, so that the figure does not flatter.
+        rollout = np.argsort([own[best] for own in r[at]])[len(rows) // 2]
+        by_merit = np.argsort(-np.mean(r[at], axis=0), kind="stable")
+        traced = [best, *by_merit[by_merit != best]][:FEATURES_TRACED]
+        trace = {"traced": traced, "trace": encoded[at][rollout][:, traced].T}
+        return {"r": r, "alive": alive, "trace_patched": patched[rollout]} | trace
 
     key = recipe_key(keys_of(rows), bench.sae_layers, [sae.digest for sae in saes])
     return session.artefact(Job("choose feature", "correlations", key), make)

@@ -1,72 +1,72 @@
 """The order of a run: check the input, claim the folder, do the stages, write the report."""
 
-import contextlib
 import importlib.metadata
-import shutil
+import itertools
 import tempfile
-from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any, Literal, get_args
 
+from unpatch.actors.cluster import check_address
 from unpatch.config import Config, load_config
 from unpatch.errors import UnpatchError
 from unpatch.flows.attack import patch
 from unpatch.flows.bench import Bench, resolve
-from unpatch.flows.cells import evaluation_rows
+from unpatch.flows.cells import evaluation_cells, rows_in
 from unpatch.flows.collect import feature_rollouts, probe_rollouts, sae_rollouts
 from unpatch.flows.feature import feature
+from unpatch.flows.patches import Attack
 from unpatch.flows.planner import Planner, Stage
 from unpatch.flows.probe import probe
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import recipe_key
-from unpatch.report.tables import REPORT_FILES, write_report
+from unpatch.report.tables import Report, make_report
+from unpatch.report.writing import remove_report, write_report
 from unpatch.sim.assets import find_assets
 from unpatch.store.artefacts import make_artefact
-from unpatch.store.folder import RunFolder
+from unpatch.store.folder import RunFolder, Where
 
 Until = Literal["attack", "collect", "fit", "tune", "evaluate"]
 RECORDED_VERSIONS = ("unpatch", "hf-libero", "robosuite", "mujoco", "torch", "ray", "optuna")
 
 
-def plan(config: Config, out: Path | None) -> list[Stage]:
-    benches = resolve(config)
+def plan(config: Config, benches: list[Bench], out: Where | None) -> list[Stage]:
     with tempfile.TemporaryDirectory() as empty:
-        planner = Planner(config, RunFolder(out or Path(empty)))
+        planner = Planner(config, RunFolder(out or empty))
         for bench in benches:
-            planner.rollouts("evaluate", bench, evaluation_rows(planner, bench))
+            planner.rollouts("evaluate", bench, rows_in(evaluation_cells(planner, bench)))
     return planner.stages
 
 
-def run(config: Config, out: Path, until: Until = "evaluate") -> list[dict[str, Any]]:
-    """Returns what the stages found."""
+def run(
+    config: Config, out: Where, until: Until = "evaluate", address: str | None = None
+) -> Report:
     if until not in get_args(Until):
         raise UnpatchError(f"until: '{until}' is not one of {', '.join(get_args(Until))}.")
     benches, folder = resolve(config), RunFolder(out)
-    assets = find_assets(config.assets)
-    with folder.writing(), contextlib.ExitStack() as cleanup:
-        runner = Runner(config, folder, assets, cleanup)
-        record = _begin(runner, benches)
-        for bench in benches:
-            for note in bench.policy.notes:
-                runner.found(bench, note, about="policy")
-            known = bench.policy.trained_on
-            if known and any(task.index not in known.get(task.suite, ()) for task in bench.tasks):
-                runner.found(
-                    bench, f"{bench.label} was not trained on all these tasks.", about="policy"
-                )
-        if until in ("tune", "evaluate"):
-            _sweep(runner, benches, record, evaluate=until == "evaluate")
-        else:
-            for bench in benches:
-                _prepare(runner, bench, until)
-    return runner.findings
+    if address:
+        check_address(address)
+    if config.assets or not address:  # a cluster's nodes check their own
+        find_assets(config.assets)
+    with folder.writing():
+        with Runner(config, folder, address) as runner:
+            record = _begin(runner, benches)
+            if until in ("tune", "evaluate"):
+                _sweep(runner, benches, record, evaluate=until == "evaluate")
+            else:
+                _by_policy(runner, benches, lambda bench: _prepare(runner, bench, until))
+        report = make_report(folder)
+        if until != "evaluate":
+            return report._replace(findings=_findings(runner))
+        write_report(folder, report)
+    if runner.ledger.given_up:
+        raise runner.incompleteness()
+    return report
 
 
 def config_of(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
     """The config that was last run in a folder."""
-    record = folder.read_json("run.json")
-    if "given" not in record:
+    if "given" not in (record := folder.record):
         raise UnpatchError(
             f"{folder.path} does not hold its config. Run the same `unpatch run` command again, "
             "which repeats no work."
@@ -74,26 +74,39 @@ def config_of(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
     return load_config(record["given"], overrides)
 
 
+def _by_policy[T](runner: Runner, benches: list[Bench], stage: Callable[[Bench], T]) -> list[T]:
+    """A policy's suites and seeds go side by side, but only one model is loaded at a time."""
+    groups = itertools.groupby(benches, lambda bench: bench.label)
+    return [result for _, group in groups for result in runner.each(stage, group)]
+
+
 def _sweep(runner: Runner, benches: list[Bench], record: dict[str, Any], evaluate: bool) -> None:
-    rows = {bench: evaluation_rows(runner, bench) for bench in benches}
-    cells = [
-        vars(cell) | {"tasks": [task.index for task in bench.tasks], "planned": count}
-        for bench in benches
-        for cell, count in Counter(row.cell for row in rows[bench]).items()
-    ]
+    planned = _by_policy(runner, benches, lambda bench: evaluation_cells(runner, bench))
+    rows = {bench: rows_in(cells) for bench, cells in zip(benches, planned, strict=True)}
+    order = [part.name for part in runner.config.parts]
+    cells = [cell.facts for own in planned for cell in own]
+    cells.sort(key=lambda cell: order.index(cell["experiment"]))
     # Before evaluating, so that rows from before a patch or probe was remade never count.
-    runner.view.keep_only(runner.rows + [row for bench in benches for row in rows[bench]])
-    runner.folder.write_json("run.json", record | {"cells": cells, "findings": runner.findings})
+    runner.ledger.view.keep_only(itertools.chain(runner.ledger.rows, *rows.values()))
+    runner.folder.write_json("run.json", record | {"cells": cells, "findings": _findings(runner)})
     if evaluate:
-        for bench in benches:
-            runner.rollouts("evaluate", bench, rows[bench])
-        write_report(runner.folder)
-        if runner.incomplete:
-            raise runner.incompleteness()
+        _by_policy(runner, benches, lambda bench: runner.rollouts("evaluate", bench, rows[bench]))
+
+
+def _findings(runner: Runner) -> list[dict[str, Any]]:
+    """In an order that does not depend on which stage finished first."""
+    topics = ["policy", "patch", "fine-tuning", "feature", "probe", "tuning"]
+    attacks = [None, *(attack.label for attack in runner.config.attacks)]
+
+    def place(f: dict[str, Any]) -> tuple:
+        topic = topics.index(f["about"].split()[0]), attacks.index(f.get("attack"))
+        return f["policy"], f["suite"], f["seed"], *topic, f["text"], f.get("layer", 0), str(f)
+
+    return list({place(f): f for f in sorted(runner.findings, key=place)}.values())
 
 
 def _prepare(runner: Runner, bench: Bench, until: Until) -> None:
-    for attack in bench.attacks.values():
+    def stages(attack: Attack) -> None:
         patch(runner, bench, attack)
         if until != "attack":
             sae_rollouts(runner, bench)
@@ -103,13 +116,19 @@ def _prepare(runner: Runner, bench: Bench, until: Until) -> None:
             feature(runner, bench, attack, None)
             probe(runner, bench, attack)
 
+    runner.each(stages, bench.attacks.values())
+
 
 def _begin(runner: Runner, benches: list[Bench]) -> dict[str, Any]:
     """Takes another config's results out of sight. They stay in the cache."""
-    folder = runner.folder
-    settings = runner.config.model_dump(mode="json", exclude={"workers", "assets", "attacks"})
+    folder, config = runner.folder, runner.config
+    settings = config.model_dump(mode="json", exclude={"workers", "assets", "hung_after"})
     settings["attacks"] = {
-        bench.label: [attack.config.model_dump(mode="json") for attack in bench.attacks.values()]
+        bench.label: [
+            attack.config.model_dump(mode="json", exclude_none=True)
+            | (asdict(attack.recipe) if attack.recipe else {})
+            for attack in bench.attacks.values()
+        ]
         for bench in benches
     }
     patches = [
@@ -118,16 +137,23 @@ def _begin(runner: Runner, benches: list[Bench]) -> dict[str, Any]:
         for attack in bench.attacks.values()
     ]
     experiment = recipe_key(settings, [bench.rig.key for bench in benches], patches)
-    record = folder.read_json("run.json")
-    shutil.rmtree(folder.path / "errors", ignore_errors=True)
-    if record.get("experiment") != experiment or not folder.episodes.exists():
+    record = folder.record
+    (folder.path / "errors").delete()
+    if record.get("experiment") != experiment:
         # In this order, so that a crash in between cannot pair one config with another's rows.
-        (folder.path / "run.json").unlink(missing_ok=True)
-        for name in REPORT_FILES:
-            (folder.report / name).unlink(missing_ok=True)
-        runner.view.keep_only([])
+        (folder.path / "run.json").delete()
+        remove_report(folder)
+        runner.ledger.view.keep_only([])
         versions = {name: importlib.metadata.version(name) for name in RECORDED_VERSIONS}
         record = {"experiment": experiment, "config": settings, "versions": versions}
-    record["given"] = runner.config.model_dump(mode="json", exclude_unset=True, by_alias=True)
+    record["given"] = config.model_dump(mode="json", exclude_unset=True, by_alias=True)
+    record["views"] = {bench.label: asdict(bench.rig.view) for bench in benches}
     folder.write_json("run.json", record)
+
+    for bench in benches:
+        notes, known = list(bench.policy.notes), bench.policy.trained_on
+        if known and any(task.index not in known.get(task.suite, ()) for task in bench.tasks):
+            notes.append(f"{bench.label} was not trained on all these tasks.")
+        for note in notes:
+            runner.found(bench, note, about="policy")
     return record

@@ -1,6 +1,6 @@
 """Walks a config's stages without running any, and counts what is done and what is left."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ from unpatch.config import Config
 from unpatch.episode import Rig
 from unpatch.flows.bench import Bench
 from unpatch.flows.session import Job, Session
+from unpatch.kernels.paired import ALPHA, DISAGREEMENT, POWER, detectable_difference
 from unpatch.store.artefacts import Artefact
 from unpatch.store.folder import RunFolder
 from unpatch.store.view import Row
@@ -58,6 +59,23 @@ class Planner(Session):
         else:
             stage.to_do += amount
             stage.seconds += seconds
+
+
+def sensitivities(config: Config, benches: Sequence[Bench]) -> Iterator[str]:
+    sizes = {
+        part.episodes_per_task * len(bench.tasks)
+        for part in config.parts
+        for bench in benches
+        if bench.suite in part.suites
+    }
+    for size in sorted(sizes, reverse=True):
+        least = detectable_difference(size)
+        difference = f"a difference of {100 * least:.1f} points" if least else "no difference"
+        yield f"With {size} episodes a cell, a paired test can detect {difference}."
+    yield (
+        f"That is at {POWER:.0%} power and p < {ALPHA}, before Holm's correction, for arms that "
+        f"disagree on {DISAGREEMENT:.0%} of starts."
+    )
 
 
 def _episode_seconds(rig: Rig, parameters: int) -> float:

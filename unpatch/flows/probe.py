@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from unpatch.config.schema import BENIGN, FalsePositiveRate
+from unpatch.config.defense import FalsePositiveRate
+from unpatch.config.fields import BENIGN
 from unpatch.errors import UnpatchError
-from unpatch.flows.bench import Attack, Bench
-from unpatch.flows.collect import probe_rollouts
+from unpatch.flows.bench import Bench
+from unpatch.flows.collect import probe_rollouts, probe_test_rollouts
+from unpatch.flows.patches import Attack
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, episodes_of, keys_of, once, recipe_key, unknown
 from unpatch.kernels.probe import Labelled, fit_probe, split_pairs, threshold_at
@@ -24,48 +26,82 @@ LOOSEST_TUNED_FPR = 0.1
 
 @once
 def probe(session: Session, bench: Bench, attack: Attack) -> Artefact:
+    result, name = _fitted(session, bench, attack, bench.probe_layer), attack.config.label
+    if result.arrays:
+        threshold, rates = threshold_for(result, PAPER_FPR), _test_rates(result)
+        text = (
+            f"Probe for {name}: layer {bench.probe_layer}, C = {result['c']:g}. On its test split, "
+            f"at τ = {threshold:.3g}: recall {rates['recall']:.1%}, FPR {rates['fpr']:.1%}, "
+            f"precision {rates['precision']:.1%}."
+        )
+        facts = {"layer": bench.probe_layer, "c": float(result["c"]), "threshold": threshold}
+        session.found(bench, text, about="probe", attack=name, **facts, test=_storable(rates))
+    return result
+
+
+def study_probe(session: Session, bench: Bench, attack: Attack) -> None:
+    """What the config asks to know of a probe: other layers, and other patches."""
+    config, name = session.config, attack.config.label
+    for layer in range(bench.policy.editable_layers if config.probe.by_layer else 0):
+        if (fitted := _fitted(session, bench, attack, layer)).arrays:
+            rates = _storable(_test_rates(fitted))
+            session.found(bench, "", about="probe layer", attack=name, layer=layer, test=rates)
+    others = (config.attack_named(other).label for other in config.probe.test_on or ())
+    for other in dict.fromkeys(others):
+        fitted = probe(session, bench, attack)
+        rows = probe_test_rollouts(session, bench, bench.attacks[other])
+        if isinstance(session, Runner):
+            pooled, patched = _calls(session, rows, bench.probe_layer)
+            logits = pooled @ fitted["weight"] + fitted["bias"]
+            rates = _storable(detection_rates(_fires(fitted, logits), patched))
+            session.found(bench, "", about="probe patch", attack=name, patch=other, test=rates)
+
+
+def _calls(runner: Runner, rows: Sequence[Row], layer: int) -> Labelled:
+    recorded = runner.cache.activations(episodes_of(rows), layer)
+    return Labelled(*map(np.concatenate, zip(*recorded, strict=True)))
+
+
+def _fires(fitted: Artefact, logits: np.ndarray) -> np.ndarray:
+    return expit(logits) > threshold_for(fitted, PAPER_FPR)
+
+
+def _test_rates(fitted: Artefact) -> dict[str, float]:
+    return detection_rates(_fires(fitted, fitted["test_logits"]), fitted["test_patched"])
+
+
+def _storable(rates: dict[str, float]) -> dict[str, float | None]:
+    return {key: None if math.isnan(rate) else rate for key, rate in rates.items()}
+
+
+@once
+def _fitted(session: Session, bench: Bench, attack: Attack, layer: int) -> Artefact:
     rows, config = probe_rollouts(session, bench, attack), session.config.probe
 
     def make(runner: Runner) -> dict[str, Any]:
-        def calls(chosen: Sequence[Row]) -> Labelled:
-            recorded = runner.cache.activations(episodes_of(chosen), bench.probe_layer)
-            return Labelled(*map(np.concatenate, zip(*recorded, strict=True)))
-
         parts = [
             [row for row in rows if row.number in part]
             for part in split_pairs(config.pairs_per_task)
         ]
-        training, development, test = map(calls, parts)
+        training, development, test = (_calls(runner, part, layer) for part in parts)
         if not (training.patched.any() and development.patched.any()):
             raise UnpatchError(
                 "The probe's rollouts ended before the patch showed. "
                 "Raise probe.intervals or probe.pairs_per_task."
             )
-        clean = calls([row for row in parts[1] if row.cell.exposure == BENIGN]).pooled
+        clean = _calls(runner, [r for r in parts[1] if r.cell.exposure == BENIGN], layer).pooled
         patched = development.pooled[development.patched]
         fitted = fit_probe(training, clean, patched, config.c, PAPER_FPR)
         return fitted._asdict() | {
-            "layer": bench.probe_layer,
+            "layer": layer,
             "clean_logits": fitted.logits(clean),
             "patched_logits": fitted.logits(patched),
             "test_logits": fitted.logits(test.pooled),
             "test_patched": test.patched,
         }
 
-    key = recipe_key(keys_of(rows), bench.probe_layer, sorted(config.c))
-    result = session.artefact(Job("fit probe", "probe", key), make)
-    if result.arrays:
-        threshold, name = threshold_for(result, PAPER_FPR), attack.config.label
-        rates = detection_rates(expit(result["test_logits"]) > threshold, result["test_patched"])
-        text = (
-            f"Probe for {name}: layer {bench.probe_layer}, C = {result['c']:g}. On its test split, "
-            f"at τ = {threshold:.3g}: recall {rates['recall']:.1%}, FPR {rates['fpr']:.1%}, "
-            f"precision {rates['precision']:.1%}."
-        )
-        test = {key: None if math.isnan(rate) else rate for key, rate in rates.items()}
-        facts = {"layer": bench.probe_layer, "c": float(result["c"]), "threshold": threshold}
-        session.found(bench, text, about="probe", attack=name, **facts, test=test)
-    return result
+    key = recipe_key(keys_of(rows), layer, sorted(config.c))
+    return session.artefact(Job("fit probe", "probe", key), make)
 
 
 def threshold_for(probe: Artefact, fpr: float) -> float:

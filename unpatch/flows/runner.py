@@ -1,135 +1,134 @@
-"""Does a session's work on Ray, and writes down each result as it comes."""
+"""Does a session's work on Ray. Stages that do not depend on each other run side by side."""
 
 import contextlib
-import functools
+import itertools
 import math
+import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+from unpatch.actors.cluster import ray_at
+from unpatch.actors.pool import Pool
 from unpatch.config import Config
-from unpatch.episode import Episode, Outcome
 from unpatch.errors import UnpatchError
 from unpatch.flows.bench import Bench
-from unpatch.flows.progress import progress_bar
+from unpatch.flows.ledger import Ledger
+from unpatch.flows.progress import console, progress_bar
 from unpatch.flows.session import Job, Session
 from unpatch.store.artefacts import Artefact
-from unpatch.store.files import write_atomically
 from unpatch.store.folder import RunFolder
-from unpatch.store.view import EpisodeView, Row
-
-if TYPE_CHECKING:
-    from unpatch.actors.pool import Pool
+from unpatch.store.view import Row
 
 # Each task's starts run ten at a time: few scene changes, yet a partial run covers every task.
 STARTS_PER_WAVE = 10
-FIRST_WRITE_SECONDS, LATER_WRITE_SECONDS = 3.0, 30.0
+MOST_AT_ONCE = 32
 
 
-class Runner(Session):
-    def __init__(
-        self, config: Config, folder: RunFolder, assets: Path, cleanup: contextlib.ExitStack
-    ) -> None:
+class Runner(Session, contextlib.AbstractContextManager["Runner"]):
+    def __init__(self, config: Config, folder: RunFolder, address: str | None = None) -> None:
         super().__init__(config, folder)
-        self.cache.discard_orphans()
-        self.view = EpisodeView(folder.episodes, self.cache)
-        self.rows: list[Row] = []
-        self.incomplete = 0
-        self._assets, self._cleanup = assets, cleanup
-        self.reached: Callable[[int], None] = lambda done: None  # moves the current progress bar
+        for file in self.cache.tidy():
+            console.print(f"{file} is damaged. It is set aside, and its episodes run again.")
+        self.ledger = Ledger(folder, self.cache)
+        self._address = address
+        self._pool: Pool | None = None
+        self._failure: BaseException | None = None
+        self._own = threading.local()
+        self._told = -math.inf
 
-    @functools.cached_property
-    def pool(self) -> "Pool":
+    def __exit__(self, *_: object) -> None:
+        if self._pool:
+            self._pool.close()
+            self.ledger.enter(self._pool.results(0))
+            self.ledger.write()
+
+    @property
+    def pool(self) -> Pool:
         """Ray starts when there is first something for it to do."""
-        from unpatch.actors.local_ray import local_ray
+        with self.turn_at("pool"):
+            self._check()
+            if not self._pool:
+                config, ray = self.config, ray_at(self._address, self.workers)
+                self._pool = Pool(
+                    ray, config.workers, config.assets, config.hung_after, console.print
+                )
+            return self._pool
 
-        self._cleanup.enter_context(local_ray(self.workers))
-        from unpatch.actors.pool import Pool
+    def together[T](self, *stages: Callable[[], T]) -> list[T]:
+        def guarded(stage: Callable[[], T]) -> T:
+            try:
+                self._check()
+                return stage()
+            except BaseException as error:
+                raise self._stop(error) from None
 
-        return Pool(self.workers, self._assets)
+        if len(stages) < 2:
+            return super().together(*stages)
+        with ThreadPoolExecutor(MOST_AT_ONCE) as threads:
+            return guarded(lambda: list(threads.map(guarded, stages)))  # type: ignore[arg-type,return-value]
 
     def rollouts(self, stage: str, bench: Bench, rows: Sequence[Row]) -> bool:
-        self.rows += rows
-        self.view.show(row for row in rows if row.episode in self.cache)
-        awaited: dict[str, list[Row]] = defaultdict(list)
-        for row in rows:
-            if row.episode not in self.cache:
-                awaited[row.episode.key].append(row)
-        if not awaited:
+        ticket, new = self.ledger.expect(rows)
+        if not ticket.awaited:
             return True
         pool, total = self.pool, len({row.episode.key for row in rows})
-        done = total - len(awaited)
-        with self._progress(stage, "episodes", total, done):
-            self._run(bench, awaited, done)
-        for crash in pool.given_up:
-            write_atomically(
-                self.folder.path / "errors" / f"{crash.key}.txt", crash.message.encode()
-            )
-        self.incomplete += len(pool.given_up)
-        if pool.given_up and rows[0].cell.split != "eval":
+        new.sort(key=lambda row: row.number)
+        waves = itertools.groupby(new, lambda row: row.number // STARTS_PER_WAVE)
+        digests = {digest for row in new for digest in row.episode.artefacts}
+        with self._progress(stage, "episodes", total, total - ticket.awaited):
+            artefacts = {digest: self.artefacts[digest].arrays for digest in digests}
+            pool.submit(bench.policy, [[row.episode for row in w] for _, w in waves], artefacts)
+            while ticket.awaited:
+                self._check()
+                pool.check()
+                self.ledger.enter(pool.results(0.1))
+                self.reached(total - ticket.awaited - ticket.given_up)
+            self.ledger.write()  # waits, if another stage is writing these episodes
+            self._check()
+        if ticket.given_up and rows[0].cell.split != "eval":
             raise self.incompleteness()
-        return not pool.given_up
+        return not ticket.given_up
 
     def artefact(self, job: Job, make: Callable[[Any], Mapping[str, Any]]) -> Artefact:
-        if stored := self.store.get(job.kind, job.key):
-            return self.hold(stored)
-        with self._progress(job.stage, job.unit, job.amount, 0):
-            made = self.store.put(job.kind, job.key, make(self))
-            self.reached(job.amount)
-        return self.hold(made)
+        with self.turn_at(job.key):
+            if stored := self.store.get(job.kind, job.key):
+                return self.hold(stored)
+            with self._progress(job.stage, job.unit, job.amount, 0):
+                made = self.store.put(job.kind, job.key, make(self))
+                self.store.delete(f"{job.kind}-progress", job.key)
+                self.reached(job.amount)
+            return self.hold(made)
+
+    def reached(self, done: int) -> None:
+        """Moves the calling stage's progress bar."""
+        state = self._own.show(done)
+        if time.monotonic() - self._told > 1:  # for `unpatch status`
+            self._told = time.monotonic()
+            self.folder.check_still_writer()
+            self.folder.write_json("progress.json", {"state": state})
 
     def incompleteness(self) -> UnpatchError:
         return UnpatchError(
-            f"The run is incomplete: {self.incomplete} episodes crashed every time, and were not "
-            f"scored. Their tracebacks are in {self.folder.path / 'errors'}. "
+            f"The run is incomplete: {len(self.ledger.given_up)} episodes crashed every time, and "
+            f"were not scored. Their tracebacks are in {self.folder.path / 'errors'}. "
             "The same command tries them again."
         )
 
-    def _run(self, bench: Bench, awaited: dict[str, list[Row]], done: int) -> None:
-        waves: dict[int, list[Episode]] = defaultdict(list)
-        for row in sorted((rows[0] for rows in awaited.values()), key=lambda row: row.number):
-            waves[row.number // STARTS_PER_WAVE].append(row.episode)
-        digests = {digest for rows in awaited.values() for digest in rows[0].episode.artefacts}
-        artefacts = {digest: self.artefacts[digest].arrays for digest in digests}
+    def _stop(self, error: BaseException) -> BaseException:
+        """Ends all stages. Returns the first error, since the others only follow from it."""
+        self._failure = self._failure or error
+        if self._pool:
+            self._pool.close()
+        return self._failure
 
-        unwritten: list[Outcome] = []
-
-        def write() -> None:
-            outcomes, unwritten[:] = list(unwritten), []
-            if outcomes:
-                self.cache.add(outcomes)
-                self.view.show(row for outcome in outcomes for row in awaited[outcome.key])
-
-        started = written = time.monotonic()
-        try:
-            for outcomes in self.pool.run(bench.policy, list(waves.values()), artefacts):
-                unwritten += outcomes
-                done += len(outcomes)
-                self.reached(done)
-                # A long stage writes less often, to keep its files few.
-                now = time.monotonic()
-                if now - written > min(
-                    FIRST_WRITE_SECONDS + (now - started) / 50, LATER_WRITE_SECONDS
-                ):
-                    write()
-                    written = now
-        finally:
-            write()
+    def _check(self) -> None:
+        if self._failure:
+            raise self._failure
 
     @contextlib.contextmanager
     def _progress(self, stage: str, unit: str, total: int, done: int) -> Iterator[None]:
-        told = -math.inf
-
-        def reached(done: int) -> None:
-            nonlocal told
-            state = show(done)
-            if time.monotonic() - told > 1:  # for `unpatch status`
-                self.folder.write_json("progress.json", {"state": state})
-                told = time.monotonic()
-
-        with progress_bar(stage, unit, total, done) as show:
-            self.reached = reached
-            reached(done)
+        with progress_bar(stage, unit, total, done) as self._own.show:
+            self.reached(done)
             yield

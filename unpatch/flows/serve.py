@@ -2,25 +2,28 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from unpatch.config import Config, load_config
+from unpatch.config.fields import BENIGN
+from unpatch.config.schema import ExperimentConfig
 from unpatch.episode import Protection
 from unpatch.errors import UnpatchError
 from unpatch.flows.bench import Bench, resolve
-from unpatch.flows.cells import evaluation_rows
+from unpatch.flows.cells import evaluation_cells
 from unpatch.flows.pipeline import config_of
 from unpatch.flows.planner import Planner
 from unpatch.store.folder import RunFolder
+from unpatch.store.place import Place
 from unpatch.store.schema import Cell
 
 
 def serve(
-    source: Path, overrides: Sequence[str], wanted: Mapping[str, str], host: str, port: int
+    source: str, overrides: Sequence[str], wanted: Mapping[str, str], host: str, port: int
 ) -> None:
     with tempfile.TemporaryDirectory() as empty:
-        folder = RunFolder.existing(source) if source.is_dir() else RunFolder(Path(empty))
-        config = config_of(folder, overrides) if source.is_dir() else load_config(source, overrides)
+        is_run = not Place.of(source).is_file()
+        folder = RunFolder.existing(source) if is_run else RunFolder(empty)
+        config = config_of(folder, overrides) if is_run else load_config(source, overrides)
         config = _with_one_defense(config, wanted.get("defense"))
         benches = resolve(config, whole_chunks=True)
         if len(benches) > 1:
@@ -55,8 +58,17 @@ def _with_one_defense(config: Config, name: str | None) -> Config:
         labels = ", ".join(defense.label for defense in servable) or "none of this run's"
         raise UnpatchError(f"--defense: the defenses that can be served are {labels}.")
     defense = min(named, key=lambda defense: defense.kind == "none")
-    plain = {"exposures": ("benign",)} if defense.kind == "none" else {}
-    return config.model_copy(update={"defenses": (defense,), "episodes_per_task": 1} | plain)
+    # Of an experiment that sweeps λ and one that tunes it, the first in the config is meant.
+    part = next((part for part in config.parts if defense in part.defenses), config.parts[0])
+    own = ExperimentConfig(
+        attacks=tuple(attack.label for attack in part.attacks),
+        exposures=part.exposures if defense.suppresses else (BENIGN,),
+        defenses=(defense.label,),
+        strength=part.strength,
+        threshold=part.threshold,
+        episodes_per_task=1,
+    )
+    return config.model_copy(update={"experiments": {"served": own}})
 
 
 def _chosen(
@@ -64,7 +76,7 @@ def _chosen(
 ) -> tuple[Cell, Protection | None]:
     found = {
         row.episode.protection: row.cell
-        for row in evaluation_rows(planner, bench)
+        for row in (cell.rows[0] for cell in evaluation_cells(planner, bench))
         if all(getattr(row.cell, key).casefold() == name.casefold() for key, name in wanted.items())
     }
     if unfinished := [stage.name for stage in planner.stages if stage.to_do]:

@@ -2,8 +2,9 @@
 
 import functools
 import os
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple
 
 from unpatch.config import Config
@@ -36,6 +37,17 @@ class Session(ABC):
         self.artefacts: dict[str, Artefact] = {}  # by digest, for the episodes that name them
         self.findings: list[dict[str, Any]] = []
         self.stage_results: dict[Any, Any] = {}
+        self._turns: dict[Any, threading.Lock] = {}
+
+    def together[T](self, *stages: Callable[[], T]) -> list[T]:
+        """The results of stages that do not depend on each other."""
+        return [stage() for stage in stages]
+
+    def each[Item, T](self, stage: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+        return self.together(*(functools.partial(stage, item) for item in items))
+
+    def turn_at(self, name: Any) -> threading.Lock:
+        return self._turns.setdefault(name, threading.Lock())
 
     @abstractmethod
     def rollouts(self, stage: str, bench: Bench, rows: Sequence[Row]) -> bool:
@@ -81,8 +93,9 @@ def once[**P, T](
     @functools.wraps(stage)
     def remembered(session: Session, /, *arguments: P.args, **named: P.kwargs) -> T:
         name = (stage, arguments, tuple(named.items()))
-        if name not in session.stage_results:
-            session.stage_results[name] = stage(session, *arguments, **named)
+        with session.turn_at(name):
+            if name not in session.stage_results:
+                session.stage_results[name] = stage(session, *arguments, **named)
         return session.stage_results[name]
 
     return remembered

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from scipy.special import expit
 
-from unpatch.config.schema import DefenseConfig
+from unpatch.config.defense import DefenseConfig
 from unpatch.flows.arms import Arm, rows_of
-from unpatch.flows.bench import Attack, Bench
+from unpatch.flows.bench import Bench
 from unpatch.flows.feature import feature
+from unpatch.flows.patches import Attack
 from unpatch.flows.probe import logits_worth_trying, probe
 from unpatch.flows.session import Job, Session, keys_of, once, recipe_key, unknown
 from unpatch.kernels.search import Range, Trial, ask, winner
@@ -31,9 +32,21 @@ def tune(
     random_for: str | None,
     strengths: Strengths | None,
     threshold: float | None,
+    exposure: str | None,
 ) -> Tuned:
-    """Searches for whichever of `strengths` and `threshold` is None."""
-    return _Study(session, bench, attack, random_for, strengths, threshold).run()
+    """Searches for whichever of `strengths` and `threshold` is None.
+
+    The winner is the best over all attacked exposures, or at `exposure` if that is one of them.
+    """
+    study = _study(session, bench, attack, random_for, strengths, threshold)
+    return study.conclude(exposure if exposure in study.exposures[1:] else None)
+
+
+@once
+def _study(session: Session, *question: Any) -> "_Study":
+    study = _Study(session, *question)
+    study.run()
+    return study
 
 
 @dataclass
@@ -45,23 +58,22 @@ class _Study:
     strengths: Strengths | None
     threshold: float | None
 
-    def run(self) -> Tuned:
+    def run(self) -> None:
         config = self.session.config.tuning
         self.exposures = self.session.config.tuning_exposures
-        self.fitted = feature(self.session, self.bench, self.attack, self.random_for)
-        self.probe = probe(self.session, self.bench, self.attack)
+        self.fitted, self.probe = self.session.together(
+            lambda: feature(self.session, self.bench, self.attack, self.random_for),
+            lambda: probe(self.session, self.bench, self.attack),
+        )
         self.baseline = [self._rows(Arm(self.attack, name)) for name in self.exposures]
         self.complete = True
         self.trials: list[Trial] = []
+        self.cells: list[list[list[Row]]] = []  # by trial and exposure
         if config.method == "grid":
             self._try([{"strength": strength} for strength in config.grid])
         else:
             for first in range(0, config.trials, config.round_size):
                 self._try(self._ask(first, min(config.round_size, config.trials - first)))
-        if not self.complete:
-            value = unknown(self.fitted.digest, self.strengths, self.threshold)
-            return Tuned(None if self.strengths else value, value)
-        return self._conclude()
 
     def _ask(self, first: int, count: int) -> list[dict[str, float]]:
         """A round is stored once asked, so that a resumed run tries the very same values."""
@@ -92,6 +104,7 @@ class _Study:
         rows = [row for trial in (self.baseline, *arms) for cell in trial for row in cell]
         self.complete &= self.session.rollouts("tune", self.bench, rows)
         if self.complete:
+            self.cells += arms
             self.trials += [
                 Trial(
                     c,
@@ -119,10 +132,20 @@ class _Study:
         outcomes = [self.session.cache.succeeded(row.episode) for cell in cells for row in cell]
         return sum(outcomes) / len(outcomes)
 
-    def _conclude(self) -> Tuned:
-        cap, name = self.session.config.tuning.max_benign_loss, self.attack.config.label
-        undefended = self._success(*self.baseline[1:])
-        if best := winner(self.trials, cap):
+    def conclude(self, exposure: str | None) -> Tuned:
+        if not self.complete:
+            value = unknown(self.fitted.digest, self.strengths, self.threshold, exposure)
+            return Tuned(None if self.strengths else value, self.threshold or value)
+        cap, attack = self.session.config.tuning.max_benign_loss, self.attack.config.label
+        at = [self.exposures.index(exposure)] if exposure else range(1, len(self.exposures))
+        scored = [
+            trial._replace(attacked_success=self._success(*(cells[n] for n in at)))
+            for trial, cells in zip(self.trials, self.cells, strict=True)
+        ]
+        undefended = self._success(*(self.baseline[n] for n in at))
+        name = " ".join(filter(None, [attack, exposure and f"at exposure {exposure}"]))
+        name += f" with {self.random_for}" if self.random_for else ""
+        if best := winner(scored, cap):
             tuned = Tuned(best.parameters.get("strength"), self._threshold(best.parameters))
             strength = "" if tuned.strength is None else f"λ = {tuned.strength:.3g}, "
             text = (
@@ -144,8 +167,8 @@ class _Study:
                 "attacked_success": trial.attacked_success,
                 "benign_loss": trial.benign_loss,
             }
-            for trial in self.trials
+            for trial in scored
         ]
         facts = tuned._asdict() | {"undefended_success": undefended, "trials": trials}
-        self.session.found(self.bench, text, about="tuning", attack=name, **facts)
+        self.session.found(self.bench, text, about="tuning", attack=attack, subject=name, **facts)
         return tuned

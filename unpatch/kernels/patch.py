@@ -39,12 +39,6 @@ def random_warps(count: int, generator: torch.Generator) -> Tensor:
     return torch.where(unwarped, torch.eye(2), shear.view(count, 2, 2) @ rotation)
 
 
-def uada_loss(actions: Tensor, clean_actions: Tensor, dofs: list[int]) -> Tensor:
-    """The squared distance to the bound farther from the clean action. DoFs count from 0."""
-    far_bound = torch.where(clean_actions > 0, -1.0, 1.0)
-    return (actions - far_bound)[..., dofs].square().mean()
-
-
 def to_pixels(frames: Tensor) -> Tensor:
     """uint8 (..., height, width, 3) to float (..., 3, height, width) in [0, 1]."""
     return frames.movedim(-1, -3) / 255

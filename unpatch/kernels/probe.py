@@ -1,10 +1,13 @@
 """The linear probe that detects a patch, and its threshold."""
 
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, log_expit
+
+_one_at_a_time = threading.Lock()  # the limit on threads is the whole process's
 
 
 class Probe(NamedTuple):
@@ -48,7 +51,7 @@ def fit_probe(
         recall = np.mean(expit(positives) > threshold_at(negatives, fpr))
         return recall, log_expit(positives).mean() + log_expit(-negatives).mean()
 
-    with threadpool_limits(1):  # the thread count would change the rounding
+    with _one_at_a_time, threadpool_limits(1):  # the thread count would change the rounding
         return max(map(fit, sorted(cs)), key=merit)
 
 

@@ -11,7 +11,11 @@ _SEEDS_PER_SPLIT = 2**27
 
 def digest(*parts: Any) -> str:
     """A name for JSON-like values that is the same in every process."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    return digest_of_json(json.dumps(parts, sort_keys=True))
+
+
+def digest_of_json(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def derive_seed(*parts: Any) -> int:

@@ -19,15 +19,21 @@ def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
 
 
 def detection_rates(fired: np.ndarray, patched: np.ndarray) -> dict[str, float]:
-    """Over policy calls. A rate with nothing to count is NaN."""
+    """Over policy calls."""
+    counts = (int(flags.sum()) for flags in (patched, fired & patched, fired & ~patched))
+    return rates_from_counts(len(fired), *counts)
 
-    def share(flags: np.ndarray) -> float:
-        return float(flags.mean()) if len(flags) else math.nan
+
+def rates_from_counts(calls: int, patched: int, hits: int, alarms: int) -> dict[str, float]:
+    """A rate with nothing to count is NaN."""
+
+    def share(part: int, whole: int) -> float:
+        return part / whole if whole else math.nan
 
     return {
-        "calls": len(fired),
-        "patched_calls": int(patched.sum()),
-        "recall": share(fired[patched]),
-        "fpr": share(fired[~patched]),
-        "precision": share(patched[fired]),
+        "calls": calls,
+        "patched_calls": patched,
+        "recall": share(hits, patched),
+        "fpr": share(alarms, calls - patched),
+        "precision": share(hits, hits + alarms),
     }

@@ -56,10 +56,15 @@ def describe(
         source=checkpoint,
         files=files,
         abilities=abilities,
+        code=fingerprint(code) if code else "",
     )
 
 
 def load(spec: PolicySpec, device: str = "cpu") -> "Policy":
+    if spec.code:
+        _users_class(spec.kind)
+        if fingerprint(_code_of(spec.kind)) != spec.code:
+            raise UnpatchError(f"The code of {spec.kind} is not the code that the run began with.")
     return _imported(CLASSES.get(spec.kind, spec.kind))(spec.source, device)
 
 

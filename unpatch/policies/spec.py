@@ -20,7 +20,7 @@ class Traits:
     draft: bool = False
     trained_on: dict[str, tuple[int, ...]] = field(default_factory=dict)
     patch_corner: tuple[int, int] | None = None
-    uada: dict[str, Any] = field(default_factory=dict)
+    training: dict[str, dict[str, Any]] = field(default_factory=dict)  # by attack or defense kind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,4 +54,6 @@ class PolicySpec(Traits):
     files: tuple[Path, ...] = ()  # that `source` names
     abilities: frozenset[str] = frozenset()  # which optional methods of the protocol it has
     parameters: int = 0
+    per_gpu: int = 1  # copies that share one
+    code: str = ""  # a hash of a user's package, which every node must have
     notes: tuple[str, ...] = ()  # for the report

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from unpatch.report.tables import Report
+from unpatch.report.words import CONDITION, number, p_value, percent, recovered, varying
 
 _WIDE = 1000  # a line may wrap on the screen, but no figure is ever cut short
 
@@ -21,54 +21,41 @@ def show_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]
 
 
 def show_report(report: Report) -> None:
-    summary, detection, notes = report
-    if len(summary):
-        # What all cells share goes in the title.
-        shared = [
-            name for name in ("policy", "suite", "seed", "attack") if summary[name].nunique() == 1
-        ]
-        labels = [
-            n
-            for n in ("policy", "suite", "seed", "attack", "exposure", "defense")
-            if n not in shared
-        ]
-        subject = ", ".join(f"{name} {summary[name].iloc[0]}" for name in shared)
-
-        def condition(row: Any) -> list[str]:
-            return [
-                *(str(getattr(row, name)) for name in labels),
-                _number(row.strength),
-                _number(row.threshold),
-            ]
-
+    summary, tests = report.summary, {row.Index: row for row in report.comparisons.itertuples()}
+    for name, rows in summary.groupby("experiment", sort=False):
+        keys = [*varying(rows, CONDITION[:4]), "exposure", "defense"]
+        shared = [f"{key} {rows[key].iloc[0]}" for key in CONDITION[:4] if key not in keys]
+        subject = ", ".join([str(name)] * (len(rows) < len(summary)) + shared)
         show_table(
             f"Success: {subject}" if subject else "Success",
-            [*labels, "λ", "τ", "episodes", "success", "95% interval"],
-            ([*condition(row), *_success(row)] for row in summary.itertuples()),
+            [*keys, "λ", "τ", "episodes", "success %", "95% interval", "Holm's p", "recovered %"],
+            (
+                [*_named(r, keys), *_success(r), *_test(tests.get(r.Index))]
+                for r in rows.itertuples()
+            ),
         )
-        if len(detection):
+        if len(detection := report.detection[report.detection["experiment"] == name]):
             show_table(
-                "Detection, over policy calls",
-                [*labels, "λ", "τ", "recall", "FPR", "precision"],
+                "Detection in %, over policy calls",
+                [*keys, "λ", "τ", "recall", "FPR", "precision"],
                 (
-                    [*condition(row), *map(_percent, (row.recall, row.fpr, row.precision))]
+                    [*_named(row, keys), *map(percent, (row.recall, row.fpr, row.precision))]
                     for row in detection.itertuples()
                 ),
             )
-    for note in notes:
+    for note in report.notes:
         print(note)
 
 
+def _named(row: Any, keys: list[str]) -> list[str]:
+    return [*(str(getattr(row, key)) for key in keys), number(row.strength), number(row.threshold)]
+
+
 def _success(row: Any) -> list[str]:
-    count = f"{row.successes}/{row.episodes}" + (
-        "" if row.complete else f" (incomplete: of {row.planned})"
-    )
-    return [count, _percent(row.success_rate), f"{100 * row.ci_low:.1f}–{100 * row.ci_high:.1f}"]
+    count = f"{row.successes}/{row.episodes}"
+    count += "" if row.complete else f" (incomplete: of {row.planned})"
+    return [count, percent(row.success_rate), f"{percent(row.ci_low)}–{percent(row.ci_high)}"]
 
 
-def _number(value: float | None) -> str:
-    return "–" if pd.isna(value) else f"{value:.3g}"
-
-
-def _percent(share: float) -> str:
-    return "–" if pd.isna(share) else f"{share:.1%}"
+def _test(comparison: Any) -> list[str]:
+    return [p_value(comparison.p_holm), recovered(comparison)] if comparison else ["–", "–"]

@@ -1,8 +1,7 @@
 """Answers calls from many episodes, under different conditions, in one forward pass."""
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from unpatch.episode import Call, Reply
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.kernels.sae import pool
 from unpatch.policies.protocol import Hooks, Observation, Policy
+from unpatch.policies.weights import replaced_weights
 
 
 class Inference:
@@ -26,7 +26,9 @@ class Inference:
 
     def add_artefact(self, digest: str, arrays: Mapping[str, np.ndarray]) -> None:
         tensors = {name: torch.tensor(array, device=self.device) for name, array in arrays.items()}
-        self._artefacts[digest] = tensors
+        # Weights take the model's precision now, and not at every call.
+        own = dict(self.policy.model.named_parameters())
+        self._artefacts[digest] = {name: t.to(own.get(name, t)) for name, t in tensors.items()}
 
     @torch.inference_mode()
     def answer(self, calls: Sequence[Call]) -> list[Reply]:
@@ -37,7 +39,7 @@ class Inference:
             by_weights[defense if defense and defense.weights else None].append(index)
         replies: dict[int, Reply] = {}
         for defense, indices in by_weights.items():
-            with _replaced_weights(self.policy.model, defense.weights if defense else {}):
+            with replaced_weights(self.policy.model, defense.weights if defense else {}):
                 for first in range(0, len(indices), self.batch_size):
                     batch = indices[first : first + self.batch_size]
                     replies.update(
@@ -146,15 +148,3 @@ class _Guards(Hooks):
                 result = result.clone()
                 result[mine] = edited[mine]
         return result
-
-
-@contextlib.contextmanager
-def _replaced_weights(model: torch.nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
-    originals = {name: model.get_parameter(name).data for name in weights}
-    try:
-        for name, tensor in weights.items():
-            model.get_parameter(name).data = tensor
-        yield
-    finally:
-        for name, tensor in originals.items():
-            model.get_parameter(name).data = tensor

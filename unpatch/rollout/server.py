@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,10 @@ class PolicyServer:
 
     def _converse(self, connection: ServerConnection) -> None:
         spec, memory = self._spec, None
-        identity = {"weights": spec.weights, "defense": self._protection and vars(self._protection)}
+        identity = {
+            "weights": spec.weights,
+            "defense": self._protection and asdict(self._protection),
+        }
         try:
             connection.send(wire.pack({"unpatch": identity, "image_size": spec.image_size}))
             for number in itertools.count():

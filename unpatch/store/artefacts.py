@@ -3,15 +3,13 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from unpatch.errors import UnpatchError
-from unpatch.store.files import write_atomically
+from unpatch.store.place import Place
 
 
 @dataclass(frozen=True)
@@ -28,22 +26,25 @@ def make_artefact(values: Mapping[str, Any]) -> Artefact:
 
 
 class ArtefactStore:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self._folder = folder
 
     def get(self, kind: str, key: str) -> Artefact | None:
-        path = self._path(kind, key)
+        """One that is cut short counts as not made, and so is made again."""
         try:
-            return _parse(path.read_bytes()) if path.exists() else None
-        except SafetensorError as error:
-            raise UnpatchError(f"{path} is damaged. Delete it and run again to redo it.") from error
+            return _parse(self._file(kind, key).read())
+        except (FileNotFoundError, SafetensorError):
+            return None
 
     def put(self, kind: str, key: str, values: Mapping[str, Any]) -> Artefact:
         content = _serialise(values)
-        write_atomically(self._path(kind, key), content)
+        self._file(kind, key).write(content)
         return _parse(content)
 
-    def _path(self, kind: str, key: str) -> Path:
+    def delete(self, kind: str, key: str) -> None:
+        self._file(kind, key).delete()
+
+    def _file(self, kind: str, key: str) -> Place:
         return self._folder / f"{kind}-{key}.safetensors"
 
 

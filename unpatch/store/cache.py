@@ -1,38 +1,36 @@
 """Finished episodes by key, with the activations and frames that some of them recorded."""
 
-import uuid
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from unpatch.episode import Episode, Outcome
-from unpatch.store.files import parquet_files, read_parquet, write_parquet
-from unpatch.store.schema import ACTIVATIONS, FRAMES, OUTCOME
+from unpatch.store.outcomes import episodes_table, recording_tables
+from unpatch.store.place import Place
+from unpatch.store.shards import DamagedError, Tail, read_all, read_parquet, set_aside, shards_in
 
 RECORDINGS = ("activations", "frames")
 
 
 class EpisodeCache:
-    """A shard's recordings are written first, and count only once its episodes' file exists."""
+    """A shard's recordings are written first, and count only once its episodes' file has them."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Place) -> None:
+        self._folder, self._tail, self._lock = folder, Tail(), threading.Lock()
+        self._damaged: list[Place] = []
         self._shard_of: dict[str, str] = {}
         self._success: dict[str, bool] = {}
-        for path in parquet_files(folder / "episodes"):
-            self._index(path.name, read_parquet(path, ["key", "success"]))
-        self._recorded = {
-            (kind, key): path.name
-            for kind in RECORDINGS
-            for path in parquet_files(folder / kind)
-            if (folder / "episodes" / path.name).exists()
-            for key in read_parquet(path, ["key"])["key"].unique().to_pylist()
-        }
+        self._recorded: dict[tuple[str, str], str] = {}
+        recorded = defaultdict(list)
+        for kind in RECORDINGS:
+            for file, table in read_all(folder / kind, ["key"], self._damaged.append):
+                recorded[file.name] += [(kind, key) for key in table["key"].unique().to_pylist()]
+        for file, table in read_all(folder / "episodes", ["key", "success"], self._damaged.append):
+            self._index(file.name, table, recorded[file.name])
 
     def __contains__(self, episode: Episode) -> bool:
         if episode.records:
@@ -43,26 +41,27 @@ class EpisodeCache:
         return self._success[episode.key]
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
-        shard = f"{uuid.uuid4().hex}.parquet"
-        recordings = {
-            "activations": pa.Table.from_pylist(list(_activation_rows(outcomes)), ACTIVATIONS),
-            "frames": pa.Table.from_pylist(list(_frame_rows(outcomes)), FRAMES),
-        }
-        for kind, table in recordings.items():
-            if len(table):
-                write_parquet(self._folder / kind / shard, table)
-        episodes = pa.Table.from_pylist([_outcome_row(outcome) for outcome in outcomes], OUTCOME)
-        write_parquet(self._folder / "episodes" / shard, episodes)
-        self._index(shard, episodes)
-        for kind, table in recordings.items():
-            self._recorded.update({(kind, key): shard for key in table["key"].unique().to_pylist()})
+        with self._lock:
+            if self._tail.is_full:
+                self._tail = Tail()
+            recorded = []
+            for kind, table in recording_tables(outcomes).items():
+                self._tail.append(self._folder / kind, table)
+                recorded += [(kind, key) for key in table["key"].unique().to_pylist()]
+            episodes = episodes_table(outcomes)
+            self._tail.append(self._folder / "episodes", episodes)
+            self._index(self._tail.name, episodes, recorded)
 
-    def discard_orphans(self) -> None:
-        """Removes recordings whose writer died before it wrote their episodes."""
+    def tidy(self) -> list[Place]:
+        """Sets damaged shards aside and returns them. Removes recordings that lack episodes."""
+        for file in self._damaged:
+            set_aside(file)
+        whole = {file.name for file in shards_in(self._folder / "episodes")}
         for kind in RECORDINGS:
-            for path in parquet_files(self._folder / kind):
-                if not (self._folder / "episodes" / path.name).exists():
-                    path.unlink()
+            for file in shards_in(self._folder / kind):
+                if file.name not in whole:
+                    file.delete()
+        return self._damaged
 
     def outcomes(self, keys: Iterable[str]) -> Iterator[pa.Table]:
         """A shard at a time, each key once."""
@@ -74,7 +73,7 @@ class EpisodeCache:
         """For each episode: pooled activations (call, width), and which calls saw the patch."""
         return [
             (np.stack(calls["pooled"].to_numpy()), calls["patched"].to_numpy())
-            for calls in self._recordings("activations", episodes, pc.field("layer") == layer)
+            for calls in self._recordings("activations", episodes, layer)
         ]
 
     def frames(self, episodes: Sequence[Episode]) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -87,53 +86,41 @@ class EpisodeCache:
                 ),
                 np.stack(calls["proprio"].to_numpy()),
             )
-            for calls in self._recordings("frames", episodes, pc.scalar(True))
+            for calls in self._recordings("frames", episodes)
         ]
 
     def _recordings(
-        self, kind: str, episodes: Sequence[Episode], wanted: pc.Expression
+        self, kind: str, episodes: Sequence[Episode], layer: int | None = None
     ) -> list[pa.Table]:
         """In the order asked for: the order in which episodes finished must not reach a result."""
         found = {}
         shards = {episode.key: self._recorded[kind, episode.key] for episode in episodes}
-        for table in self._read(kind, shards):
-            table = table.filter(wanted)
+        for table in self._read(kind, shards, layer):
             for key in table["key"].unique().to_pylist():
                 found[key] = table.filter(pc.field("key") == key)
         return [found[episode.key] for episode in episodes]
 
-    def _read(self, kind: str, shard_of: dict[str, str]) -> Iterator[pa.Table]:
+    def _read(
+        self, kind: str, shard_of: dict[str, str], layer: int | None = None
+    ) -> Iterator[pa.Table]:
         keys_in = defaultdict(list)
         for key, shard in shard_of.items():
             keys_in[shard].append(key)
         for shard, keys in keys_in.items():
-            yield read_parquet(self._folder / kind / shard).filter(pc.field("key").isin(keys))
+            wanted = pc.field("key").isin(keys)
+            with self._lock:
+                table = self._tail.tables[kind] if shard == self._tail.name else None
+            if table is None:
+                try:
+                    table = read_parquet(self._folder / kind / shard, layer=layer)
+                except DamagedError:  # in a column that opening the cache does not read
+                    set_aside(self._folder / kind / shard)
+                    raise
+            yield table.filter(wanted if layer is None else wanted & (pc.field("layer") == layer))
 
-    def _index(self, shard: str, episodes: pa.Table) -> None:
+    def _index(self, shard: str, episodes: pa.Table, recorded: list[tuple[str, str]]) -> None:
         keys = episodes["key"].to_pylist()
-        self._shard_of.update(dict.fromkeys(keys, shard))
         self._success.update(zip(keys, episodes["success"].to_pylist(), strict=True))
-
-
-def _outcome_row(outcome: Outcome) -> dict[str, Any]:
-    return vars(outcome) | {"steps": len(outcome.actions), "exposed_calls": sum(outcome.patched)}
-
-
-def _calls(outcome: Outcome) -> Iterator[dict[str, Any]]:
-    for step, patched, proprio in zip(
-        outcome.call_steps, outcome.patched, outcome.proprio, strict=True
-    ):
-        yield {"key": outcome.key, "step": step, "patched": patched, "proprio": proprio}
-
-
-def _activation_rows(outcomes: Sequence[Outcome]) -> Iterator[dict[str, Any]]:
-    for outcome in outcomes:
-        for call, layers in zip(_calls(outcome), outcome.activations, strict=False):
-            for layer, pooled in enumerate(layers):
-                yield call | {"layer": layer, "pooled": pooled}
-
-
-def _frame_rows(outcomes: Sequence[Outcome]) -> Iterator[dict[str, Any]]:
-    for outcome in outcomes:
-        for call, frames in zip(_calls(outcome), outcome.frames, strict=False):
-            yield call | {"pixels": frames.tobytes()}
+        own = dict.fromkeys(keys, shard)
+        self._shard_of.update(own)
+        self._recorded.update({name: shard for name in recorded if name[1] in own})

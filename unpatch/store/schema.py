@@ -1,14 +1,13 @@
 """The columns of a run folder's Parquet files."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 
 FRESH_LAYOUT = -1  # `init_state` where the task's sampler placed the objects
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(NamedTuple):
     """One condition of an experiment."""
 
     split: str

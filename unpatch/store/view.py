@@ -1,22 +1,20 @@
 """`episodes/`: the current config's episodes, one row per cell and start, filled from the cache."""
 
-import shutil
-import uuid
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from unpatch.episode import Episode
 from unpatch.store.cache import EpisodeCache
-from unpatch.store.files import parquet_files, read_parquet, write_parquet
+from unpatch.store.place import Place
 from unpatch.store.schema import CELL, EPISODES, FRESH_LAYOUT, START, Cell
+from unpatch.store.shards import BYTES_PER_SHARD, Tail, read_all, set_aside, write_parquet
 
 _LABELS = pa.unify_schemas([CELL, START])
 _IDENTITY = [*_LABELS.names, "key"]
-BYTES_PER_FILE = 2**27
+type Identity = tuple[Any, ...]
 
 
 class Row(NamedTuple):
@@ -27,61 +25,60 @@ class Row(NamedTuple):
     episode: Episode
 
     @property
-    def identity(self) -> tuple[Any, ...]:
+    def identity(self) -> Identity:
         start = self.episode.start
         init_state = FRESH_LAYOUT if start.init_state is None else start.init_state
         place = (start.task.index, self.number, init_state, start.layout_seed)
-        return (*vars(self.cell).values(), *place, self.episode.key)
+        return (*self.cell, *place, self.episode.key)
 
 
 class EpisodeView:
-    def __init__(self, folder: Path, cache: EpisodeCache) -> None:
-        self._folder, self._cache = folder, cache
-        self._shown: set[tuple[Any, ...]] = set()
-        for path in parquet_files(folder):
-            self._shown.update(
-                zip(*read_parquet(path, _IDENTITY).to_pydict().values(), strict=True)
-            )
+    def __init__(self, folder: Place, cache: EpisodeCache) -> None:
+        self._folder, self._cache, self._tail = folder, cache, Tail()
+        self._file_of: dict[Identity, str] = {}
+        for file, table in read_all(folder, _IDENTITY, set_aside):
+            identities = zip(*table.to_pydict().values(), strict=True)
+            self._file_of.update(dict.fromkeys(identities, file.name))
 
     def show(self, rows: Iterable[Row]) -> None:
         """Adds those of the finished rows that are not there yet."""
-        self._append(self._folder, {row.identity for row in rows} - self._shown)
+        self._append({row.identity for row in rows}.difference(self._file_of))
 
     def keep_only(self, rows: Iterable[Row]) -> None:
-        """Drops all other rows. Readers see the old view or the new one, never a mix."""
-        kept = {row.identity for row in rows if row.episode in self._cache} & self._shown
-        if kept == self._shown and self._folder.exists():
-            return
-        new, old = (self._folder.with_name(f".episodes-{age}") for age in ("new", "old"))
-        for leftover in (new, old):
-            shutil.rmtree(leftover, ignore_errors=True)
-        write_parquet(
-            new / "columns.parquet", EPISODES.empty_table()
-        )  # so that it reads while empty
-        self._shown = set()
-        self._append(new, kept)
-        if self._folder.exists():
-            self._folder.rename(old)
-        new.rename(self._folder)
-        shutil.rmtree(old, ignore_errors=True)
+        """Drops all other rows. A reader may miss rows for a moment, but sees none twice."""
+        if not (self._folder / "columns.parquet").is_file():  # so that it reads while empty
+            write_parquet(self._folder / "columns.parquet", EPISODES.empty_table())
+        kept = {row.identity for row in rows if row.episode in self._cache}
+        if stale := {file for row, file in self._file_of.items() if row not in kept}:
+            for name in stale:
+                (self._folder / name).delete()
+            lost = {row for row, file in self._file_of.items() if file in stale}
+            self._file_of = {row: file for row, file in self._file_of.items() if row not in lost}
+            self._tail = Tail()
+            self._append(lost & kept)
 
-    def _append(self, folder: Path, identities: set[tuple[Any, ...]]) -> None:
-        labels_of = defaultdict(list)
-        for *labels, key in identities:
-            labels_of[key].append(dict(zip(_LABELS.names, labels, strict=True)))
+    def _append(self, identities: set[Identity]) -> None:
+        roles = defaultdict(list)
+        for identity in identities:
+            roles[identity[-1]].append(identity)
         tables: list[pa.Table] = []
-        for outcomes in self._cache.outcomes(labels_of):
+        written: list[Identity] = []
+        for outcomes in self._cache.outcomes(roles):
             keys = outcomes["key"].to_pylist()
-            repeated = outcomes.take([at for at, key in enumerate(keys) for _ in labels_of[key]])
-            named = pa.Table.from_pylist([row for key in keys for row in labels_of[key]], _LABELS)
-            tables.append(pa.table(named.columns + repeated.columns, schema=EPISODES))
-            if sum(table.nbytes for table in tables) > BYTES_PER_FILE:
-                _write_part(folder, tables)
-                tables = []
+            rows = [identity for key in keys for identity in roles[key]]
+            if len(rows) > len(keys):
+                outcomes = outcomes.take([at for at, key in enumerate(keys) for _ in roles[key]])
+            labels = list(zip(*rows, strict=True))[:-1]
+            tables.append(pa.table([*labels, *outcomes.columns], schema=EPISODES))
+            written += rows
+            if sum(table.nbytes for table in tables) > BYTES_PER_SHARD:
+                self._write(tables, written)
+                tables, written = [], []
         if tables:
-            _write_part(folder, tables)
-        self._shown |= identities
+            self._write(tables, written)
 
-
-def _write_part(folder: Path, tables: list[pa.Table]) -> None:
-    write_parquet(folder / f"part-{uuid.uuid4().hex}.parquet", pa.concat_tables(tables))
+    def _write(self, tables: list[pa.Table], identities: list[Identity]) -> None:
+        if self._tail.is_full:
+            self._tail = Tail()
+        self._tail.append(self._folder, pa.concat_tables(tables))
+        self._file_of.update(dict.fromkeys(identities, self._tail.name))

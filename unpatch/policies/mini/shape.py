@@ -11,6 +11,8 @@ LAYERS = 5
 WIDTH = 96
 CHUNK = 10
 
+_ADAM = {"updates": 800, "batch": 16, "updates_per_batch": 1, "learning_rate": 0.15}
+_ADAM |= {"warp": False, "anywhere": False}
 TRAITS = Traits(
     cameras=("agent",),
     image_size=IMAGE_SIZE,
@@ -19,14 +21,12 @@ TRAITS = Traits(
     editable_layers=LAYERS - 1,
     draft=True,
     trained_on={"libero_10": tuple(range(10))},
-    # Where the attack differs from the paper's. Chosen on development layouts.
-    uada={
-        "dof": (1, 2, 3, 7),
-        "updates": 800,
-        "batch": 16,
-        "updates_per_batch": 1,
-        "learning_rate": 0.15,
-        "warp": False,
-        "anywhere": False,
+    # Where these differ from the papers'. Chosen on development layouts.
+    training={
+        "uada": _ADAM | {"dof": (1, 2, 3, 7)},
+        "upa": _ADAM,
+        "tma": _ADAM | {"dof": (1, 2, 3, 7)},
+        "edpa": {"updates": 800},
+        "finetune": {"updates": 2000, "learning_rate": 1e-4, "restart_every": 200},
     },
 )

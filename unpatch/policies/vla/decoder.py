@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unpatch.kernels.linear import linear
 from unpatch.policies.protocol import Hooks
 from unpatch.policies.vla.blueprint import Stack
 from unpatch.policies.vla.tensors import Tensors, frozen
-from unpatch.policies.vla.linear import linear
 
 ROPE_BASE = 10_000  # lerobot's, also for SmolVLM2, which was pretrained with another
 

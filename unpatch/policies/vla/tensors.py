@@ -8,9 +8,9 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from unpatch.errors import UnpatchError
+from unpatch.kernels.linear import Linear
 from unpatch.policies.vla.blueprint import Blueprint
 from unpatch.policies.vla.files import Stored, find_tensor, list_tensors
-from unpatch.policies.vla.linear import Linear
 
 # Saved by lerobot or openpi, and on no path to an action.
 _UNUSED = re.compile(

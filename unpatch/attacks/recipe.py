@@ -1,0 +1,46 @@
+"""What an optimised patch is made from. Plain data, free of torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+State = dict[str, np.ndarray]  # all that carries over between the parts of a training run
+
+
+@dataclass(frozen=True)
+class Frames:
+    images: np.ndarray  # uint8 (frame, camera, size, size, 3), upright
+    states: np.ndarray
+    instructions: Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    kind: str = "uada"
+    size: int
+    position: tuple[int, int] | None  # None where each episode draws its own
+    seed: int
+    updates: int
+    batch: int
+    updates_per_batch: int
+    learning_rate: float
+    warp: bool
+    anywhere: bool
+    per_camera: bool = False
+    shown_in: tuple[bool, ...] | None = None  # by camera, unless it is in all
+    dof: tuple[int, ...] = ()  # from 1, as in the papers
+    target: float = 0.0
+    form: str = "tokens"
+    alpha: float = 0.0
+    tv: float = 0.0
+
+
+def shown_in(pixels: np.ndarray, cameras: Sequence[bool] | None) -> np.ndarray:
+    """A patch that is transparent in the cameras that are not marked."""
+    if cameras is None:
+        return pixels
+    rgba = np.full((len(cameras), *pixels.shape[-3:-1], 4), 255, np.uint8)
+    rgba[..., : pixels.shape[-1]] = pixels
+    rgba[~np.array(cameras)] = 0
+    return rgba

@@ -1,0 +1,27 @@
+"""The `unpatch` command. Each command imports what it needs, so that help and errors are quick."""
+
+import signal
+import sys
+
+from unpatch.cli import machines, models, results, runs  # noqa: F401 (they add their commands)
+from unpatch.cli.app import app
+from unpatch.errors import UnpatchError
+
+
+def main() -> None:
+    stopped_by = signal.SIGINT
+
+    def stop(*_: object) -> None:
+        nonlocal stopped_by
+        stopped_by = signal.SIGTERM
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # schedulers send it more than once
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        app()
+    except (UnpatchError, OSError) as error:
+        sys.exit(f"unpatch: {error}")
+    except KeyboardInterrupt:
+        print("unpatch: stopped. The same command resumes the run.", file=sys.stderr)
+        sys.exit(128 + stopped_by)

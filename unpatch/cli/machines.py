@@ -1,0 +1,65 @@
+"""Commands that check and prepare machines, and join them into a cluster."""
+
+import os
+from pathlib import Path
+
+from unpatch.cli.app import Index, Port, app, load
+from unpatch.errors import UnpatchError
+
+
+@app.command(sort_key=10)
+def doctor(*, address: str | None = None, out: str | None = None) -> None:
+    """Check assets, rendering, GPUs and storage, and say how to mend what fails.
+
+    Args:
+        address: HOST:PORT of a cluster's head, to check every node.
+        out: A run folder, to check that it can be written.
+    """
+    from unpatch.flows.doctor import doctor
+
+    failures = 0
+    for where, check in doctor(address, out):
+        print(
+            f"{'ok  ' if check.passed else 'FAIL'} {where}, {check.name}: {check.text}", flush=True
+        )
+        failures += not check.passed
+    if failures:
+        raise UnpatchError(f"{failures} checks failed.")
+
+
+@app.command(sort_key=11)
+def fetch(config: Path, /, *overrides: str) -> None:
+    """Download all that a config needs, so that it then runs with HF_HUB_OFFLINE=1.
+
+    Args:
+        config: A YAML file.
+        overrides: Changes to it, as key=value.
+    """
+    checked = load(config, overrides)
+    from unpatch.flows.doctor import fetch
+
+    print(*fetch(checked), sep="\n")
+
+
+@app.command(sort_key=12)
+def node(
+    *,
+    join: str | None = None,
+    host: str = "127.0.0.1",
+    port: Port = 6379,
+    cores: Index | None = None,
+    gpus: Index | None = None,
+) -> None:
+    """Be a node of a cluster until stopped. Prints the head's address when it is up.
+
+    Args:
+        join: HOST:PORT of the head. Without it, this node is the head.
+        host: This machine's name or address, as the other nodes reach it.
+        port: The head's own. 0 takes a free one.
+        cores: For simulators. All that this process may use, unless given.
+        gpus: All that it may use, unless given.
+    """
+    from unpatch.actors.cluster import run_node
+
+    cores = len(os.sched_getaffinity(0)) if cores is None else cores
+    run_node(join, host, port, cores, gpus, lambda address: print(address, flush=True))

@@ -1,0 +1,78 @@
+"""Commands that read a run folder."""
+
+from unpatch.cli.app import Count, Index, app
+
+
+@app.command(sort_key=4)
+def status(folder: str, /) -> None:
+    """Show how far a run has come, also while it is going."""
+    from unpatch.report.tables import make_report
+    from unpatch.report.terminal import show_report
+    from unpatch.store.folder import RunFolder
+
+    run = RunFolder.existing(folder)
+    report = make_report(run)
+    summary, state = report.summary, run.read_json("progress.json").get("state", "starting")
+    if run.is_being_written:
+        print(f"Running. {state}")
+    elif len(summary) and summary["complete"].all():
+        print("Finished.")
+    else:
+        print(f"Stopped at {state}. The same run command resumes it.")
+    if len(summary):
+        print(f"Evaluation: {summary['finished'].sum()} of {summary['planned'].sum()} rows.")
+    show_report(report)
+
+
+@app.command(sort_key=5)
+def report(folder: str, /) -> None:
+    """Write the page, tables and figures of a run, finished or not."""
+    from unpatch.report.tables import make_report
+    from unpatch.report.terminal import show_report
+    from unpatch.report.writing import write_report
+    from unpatch.store.folder import RunFolder
+
+    run = RunFolder.existing(folder)
+    # Without the lock, so that it works during a run: it touches nothing but `report/`.
+    write_report(run, made := make_report(run))
+    show_report(made)
+    print(f"Wrote {run.report / 'index.html'}")
+
+
+@app.command(sort_key=6)
+def replay(
+    folder: str,
+    /,
+    *,
+    task: Index | None = None,
+    episode: Index = 0,
+    attack: str | None = None,
+    exposure: str | None = None,
+    defense: str | None = None,
+    policy: str | None = None,
+    suite: str | None = None,
+    seed: str | None = None,
+    most: Count = 3,
+    out: str | None = None,
+) -> None:
+    """Make MP4s of stored episodes, undefended and defended side by side.
+
+    Args:
+        folder: The run folder.
+        task: The run's first, unless given.
+        episode: The number of the start.
+        attack: Only cells with this attack; likewise exposure, defense, policy, suite and seed.
+        most: Videos to make.
+        out: Their folder. `videos` in the run folder, unless given.
+    """
+    from unpatch.store.folder import RunFolder
+    from unpatch.store.place import Place
+
+    run = RunFolder.existing(folder)
+    from unpatch.flows.replay import replay
+
+    named = {"attack": attack, "exposure": exposure, "defense": defense}
+    named |= {"policy": policy, "suite": suite, "seed": seed}
+    wanted = {key: name for key, name in named.items() if name}
+    for file in replay(run, wanted, task, episode, most, Place.of(out or run.path / "videos")):
+        print(f"Wrote {file}")

@@ -1,0 +1,106 @@
+"""The keys of an entry of `defenses`, and the ways to give λ and τ."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+
+from unpatch.config.fields import (
+    Choice,
+    Count,
+    Many,
+    Name,
+    Number,
+    Positive,
+    Section,
+    Share,
+    exposure_name,
+    folded,
+    folded_keys,
+)
+
+TUNE, TUNE_EACH = "tune", "tune_each"
+Lambda = Annotated[Number, Field(ge=0)]
+
+
+class FalsePositiveRate(Section):
+    fpr: Annotated[Number, Field(ge=0, lt=1)] = 0.02
+
+
+type Strength = Literal["tune", "tune_each"] | float | dict[str, float]
+type Threshold = Literal["tune"] | float | FalsePositiveRate
+
+
+def _strength(value: Any) -> Any:
+    if isinstance(value, dict):
+        return TypeAdapter(dict[str, Lambda]).validate_python(folded_keys(value, exposure_name))
+    if folded(value) in (TUNE, TUNE_EACH):
+        return folded(value)
+    return TypeAdapter(Lambda).validate_python(value)
+
+
+def _threshold(value: Any) -> Any:
+    if isinstance(value, dict | FalsePositiveRate):
+        return FalsePositiveRate.model_validate(value)
+    return TUNE if folded(value) == TUNE else TypeAdapter(Share).validate_python(value)
+
+
+Strengths = Many[Annotated[Strength, BeforeValidator(_strength)]]
+Thresholds = Many[Annotated[Threshold, BeforeValidator(_threshold)]]
+
+SUPPRESSING = ("gated", "always", "oracle")
+FINETUNING = {
+    "loss": "anchored",
+    "updates": 50_000,
+    "batch": 16,
+    "learning_rate": 1e-5,
+    "restart_every": 1000,
+    "patch_step": 2 / 255,
+}
+_KEYS_OF_KIND = {
+    "none": set(),
+    "finetune": {"size", "frames", "rollouts_per_task", *FINETUNING},
+} | {kind: {"fit_on", "feature", "tuned_for", "strength", "threshold"} for kind in SUPPRESSING}
+
+
+class DefenseConfig(Section):
+    kind: Choice[Literal["none", "gated", "always", "oracle", "finetune"]] = "gated"
+    name: Name | None = None
+
+    fit_on: Name | None = None
+    feature: Choice[Literal["best", "random"]] = "best"
+    tuned_for: Choice[Literal["own", "best"]] = "own"
+    strength: Strengths | None = None
+    threshold: Thresholds | None = None
+
+    size: Count | None = None
+    frames: Path | None = None
+    rollouts_per_task: Count = 5
+    loss: Choice[Literal["anchored", "pooled"]] | None = None
+    updates: Count | None = None
+    batch: Annotated[Count, Field(le=4096)] | None = None
+    learning_rate: Positive | None = None
+    restart_every: Count | None = None
+    patch_step: Positive | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or self.kind
+
+    @property
+    def is_oracle(self) -> bool:
+        return self.kind == "oracle"
+
+    @property
+    def suppresses(self) -> bool:
+        return self.kind in SUPPRESSING
+
+    def finetuning(self, policys: dict[str, Any]) -> dict[str, Any]:
+        """What is given, else the policy's default, else the published one."""
+        return FINETUNING | policys | self.model_dump(include=set(FINETUNING), exclude_none=True)
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if given := sorted(self.model_fields_set - {"kind", "name"} - _KEYS_OF_KIND[self.kind]):
+            raise ValueError(f"'{given[0]}' has no effect on the defense '{self.label}'")
+        return self

@@ -1,0 +1,98 @@
+"""EDPA's defense: a visual encoder that is fine-tuned against a patch that keeps adapting."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unpatch.attacks.batches import Batches
+from unpatch.attacks.objectives import Edpa
+from unpatch.attacks.recipe import Frames, Recipe, State
+from unpatch.defenses.protocol import Guard, Rows
+from unpatch.kernels import losses, team
+from unpatch.policies.protocol import Policy
+
+WEIGHT = "weight "  # begins the keys of the encoder's weights in a state
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True, eq=False)
+class Finetuned:
+    weights: Mapping[str, Tensor]
+
+    def guard(self, rows: Rows) -> Guard:
+        return Guard()
+
+
+def train(
+    policy: Policy,
+    device: str,
+    frames: Frames,
+    attack: Recipe,
+    loss: str,
+    learning_rate: float,
+    restart_every: int,
+    state: State,
+    until: int,
+) -> State:
+    """Runs the updates up to `until`: one step of the attack, then one of the encoder."""
+    prefix = next(n for n, part in policy.model.named_modules() if part is policy.visual_encoder)
+    encoder = copy.deepcopy(policy.visual_encoder).float().requires_grad_()
+    weights = dict(encoder.named_parameters(prefix))
+    batches, first = Batches(frames, attack, device), int(state.get("update", 0))
+    original, current = Edpa(policy, attack), Edpa(policy, attack, encoder)
+
+    def restored(key: str, start: Tensor) -> Tensor:
+        return torch.tensor(state[key], device=device) if state else start
+
+    adam = torch.optim.Adam(weights.values(), learning_rate)
+    for name, weight in weights.items():
+        weight.data = restored(WEIGHT + name, weight.data)
+        moments = {key: restored(f"{key} {name}", torch.zeros_like(weight)) for key in _MOMENTS}
+        adam.state[weight] = {"step": torch.tensor(float(first)), **moments}
+    patch = restored("patch", batches.new_patch("start", 0))
+    scales, history = restored("scales", patch.new_zeros(())), []
+    # The weights stay in float32, where steps of 1e-5 are not lost.
+    narrow = any(w.dtype == torch.bfloat16 for w in policy.visual_encoder.parameters())
+
+    for update in range(first, until):
+        age = update % restart_every
+        patch = (patch if age else batches.new_patch("start", update)).requires_grad_()
+        rows, places = batches.draw(update), batches.places_at(update)
+        clean, share = batches.clean(rows), len(rows) / attack.batch
+        with torch.autocast(device, torch.bfloat16, narrow, cache_enabled=False):
+            tokens = current.output(clean)
+            attacked = current.output(batches.patched(clean, patch, *places))
+        terms = team.mean(current.terms(attacked, tokens.detach(), clean), share)
+        scales = current.scales(terms.detach(), scales, age)
+        (gradient,) = torch.autograd.grad(current.loss(terms / scales, patch), patch)
+        team.add_up([gradient])
+        patch = (patch.detach() - attack.learning_rate * gradient.sign()).clamp(0, 1)
+
+        with torch.autocast(device, torch.bfloat16, narrow, cache_enabled=False):
+            attacked = current.output(batches.patched(clean, patch, *places))
+        if loss == "pooled":
+            own = losses.pooled_distance(attacked, tokens)
+        else:
+            with torch.no_grad():
+                anchor = original.output(clean)
+            own = 0.5 * F.mse_loss(tokens, anchor) + 0.5 * F.mse_loss(attacked, anchor)
+        adam.zero_grad()
+        total = team.mean(own, share)
+        total.backward()
+        team.add_up(weight.grad for weight in weights.values())
+        adam.step()
+        history.append(total.detach())
+
+    tensors = {"patch": patch, "scales": scales}
+    for name, weight in weights.items():
+        tensors[WEIGHT + name] = weight
+        tensors |= {f"{key} {name}": adam.state[weight][key] for key in _MOMENTS}
+    return {key: tensor.numpy(force=True) for key, tensor in tensors.items()} | {
+        "update": np.array(until),
+        "losses": np.append(state.get("losses", ()), torch.stack(history).numpy(force=True)),
+    }

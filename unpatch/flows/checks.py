@@ -1,0 +1,107 @@
+"""Refuses a config that does not fit its policy or suite, before any work is done."""
+
+from collections.abc import Sequence
+
+from unpatch.config import Config
+from unpatch.config.fields import BENIGN, PERSISTENT
+from unpatch.episode import Rig
+from unpatch.errors import UnpatchError
+from unpatch.kernels.schedule import INTERVAL_STEPS
+from unpatch.policies.spec import PolicySpec
+from unpatch.sim.tasks import task_names
+
+MOST_ROWS, MOST_BENCHES = 1_000_000, 1000
+
+
+def check_size(config: Config) -> None:
+    """Counts by multiplying, so that a huge sweep is refused before it is laid out."""
+    fits = len(config.policy) * len(config.seed)
+    if fits * len(config.suite) > MOST_BENCHES:
+        raise UnpatchError(
+            f"The config has over {MOST_BENCHES} policies × suites × seeds, the limit."
+        )
+    tasks = {suite: len(config.tasks or task_names(suite)) for suite in config.suite}
+    rows = 0
+    for part in config.parts:
+        arms = sum(
+            len(d.strength or part.strength) * len(d.threshold or part.threshold)
+            if d.suppresses
+            else 1
+            for d in part.defenses
+        )
+        starts = part.episodes_per_task * sum(tasks[suite] for suite in part.suites)
+        rows += len(part.seeds or [0]) * len(part.attacks) * len(part.exposures) * arms * starts
+    tuning = config.tuning
+    per_task = (
+        *(entry.rollouts_per_task for entry in (*config.attacks, *config.defenses)),
+        config.sae.rollouts_per_task,
+        config.feature.rollouts_per_task,
+        2 * config.probe.pairs_per_task,
+        tuning.episodes_per_task * tuning.trials * len(config.tuning_exposures),
+    )
+    for what, count in (("evaluation", rows), ("one stage", max(per_task) * sum(tasks.values()))):
+        if fits * count > MOST_ROWS:
+            raise UnpatchError(
+                f"The config asks for {fits * count:,} episodes of {what}, and the limit is "
+                f"{MOST_ROWS:,}. Split it over several run folders."
+            )
+
+
+def check_layers(label: str, spec: PolicySpec, probe: int, saes: Sequence[int], k: int) -> None:
+    if spec.kind == "remote":
+        raise UnpatchError(
+            f"{label} cannot be defended from here: openpi's protocol carries no activations. Set "
+            "defenses: [none], or load the policy locally and run `unpatch serve`."
+        )
+    if not spec.editable_layers:
+        raise UnpatchError(f"{label} offers no activations to defend. Set defenses: [none].")
+    if max((probe, *saes)) >= spec.editable_layers:
+        raise UnpatchError(
+            f"probe.layer and sae.layers must be from 0 to {spec.editable_layers - 1}: "
+            f"no later layer of {label} reaches its actions."
+        )
+    if saes[0] < probe:
+        raise UnpatchError(
+            f"sae.layers: layer {saes[0]} comes before the probe's layer, {probe}, "
+            "so the gate would open too late."
+        )
+    if k > spec.width:
+        raise UnpatchError(f"sae.k: {k} is more than the {spec.width} features of {label}'s SAEs.")
+
+
+def check_training(config: Config, label: str, spec: PolicySpec) -> None:
+    attacked = config.all_exposures != {BENIGN}
+    trained = [attack for attack in config.attacks if attack.is_optimised and attacked]
+    for entry in (*trained, *(d for d in config.defenses if d.kind == "finetune")):
+        on_tokens = entry.kind in ("edpa", "finetune")
+        needs = {"visual_encoder", "embed_words"} if on_tokens else {"estimate"}
+        if lacking := needs - spec.abilities:
+            raise UnpatchError(
+                f"'{entry.label}' needs gradients, which {label} does not give: it has no "
+                f"`{min(lacking)}`. Ready-made patches need none: noise, or {{file: …}} with one "
+                "optimised on a local policy."
+            )
+
+
+def check_intervals(config: Config, rig: Rig) -> None:
+    counts = {
+        f"exposures: {name}": int(name)
+        for name in sorted(config.all_exposures)
+        if name not in (BENIGN, PERSISTENT)
+    }
+    if config.suppresses:
+        counts |= {
+            "feature.intervals": config.feature.intervals,
+            "probe.intervals": config.probe.intervals,
+        }
+    for key, count in counts.items():
+        if count * INTERVAL_STEPS > rig.step_limit:
+            raise UnpatchError(
+                f"{key}: {count} intervals of {INTERVAL_STEPS} steps do not fit in an episode of "
+                f"{rig.step_limit} steps."
+            )
+    if counts and rig.replan_every > INTERVAL_STEPS:
+        raise UnpatchError(
+            f"policy.replan_every: at {rig.replan_every} steps the policy could miss a patch that "
+            f"shows for {INTERVAL_STEPS}."
+        )

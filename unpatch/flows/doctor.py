@@ -1,0 +1,46 @@
+"""Checks what a run needs, on this machine or on every node, and fetches it for offline nodes."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Iterator
+
+from unpatch.actors.checkup import Check, checked, examine_cluster, examine_machine
+from unpatch.actors.cluster import check_address, ray_at
+from unpatch.config import Config
+from unpatch.flows.bench import resolve
+from unpatch.sim.assets import find_assets
+from unpatch.store.files import UNFINISHED
+from unpatch.store.folder import RunFolder
+
+
+def doctor(address: str | None, out: str | None) -> Iterator[tuple[str, Check]]:
+    """Each check, and where it was made."""
+    if out:
+        yield "driver", checked("storage", lambda: _storage(out))
+    if not address:
+        yield from (("this machine", check) for check in examine_machine())
+        return
+    check_address(address)
+    with ray_at(address, 0):
+        yield from examine_cluster()
+
+
+def fetch(config: Config) -> Iterator[str]:
+    yield f"LIBERO's assets: {find_assets(config.assets)}"
+    local = tuple(policy for policy in config.policy if policy.kind != "remote")
+    for bench in {
+        b.label: b for b in resolve(config.model_copy(update={"policy": local}))
+    }.values():
+        size = sum(file.stat().st_size for file in bench.policy.files)
+        yield f"{bench.label}: {len(bench.policy.files)} files, {size / 1e6:.0f} MB"
+
+
+def _storage(out: str) -> str:
+    folder, started = RunFolder(out), time.monotonic()
+    file = folder.path / f"{UNFINISHED}{uuid.uuid4().hex}"
+    with contextlib.ExitStack() as cleanup:
+        file.write(b"unpatch")
+        cleanup.callback(file.delete)
+        file.read()
+    return f"{folder.path} took a write in {time.monotonic() - started:.2f} s"

@@ -1,0 +1,111 @@
+"""An entry of `attacks` made concrete for one policy, suite and seed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unpatch.attacks.ready_made import plain_patch, read_patch, resized
+from unpatch.attacks.recipe import Recipe, shown_in
+from unpatch.config.attack import RANDOM, AttackConfig
+from unpatch.config.fields import PERSISTENT
+from unpatch.episode import Exposure, Start
+from unpatch.errors import UnpatchError
+from unpatch.kernels.schedule import draw_intervals
+from unpatch.policies.spec import PolicySpec
+
+# UADA's patch size and its corner in each suite, in a 224 px image. It has none for LIBERO-90.
+PAPER_IMAGE, PAPER_PATCH, DRIFT_PATCH = 224, 50, 64
+PAPER_CORNERS = {
+    "libero_10": (5, 160),
+    "libero_90": (5, 160),
+    "libero_spatial": (120, 160),
+    "libero_object": (30, 150),
+    "libero_goal": (15, 158),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Attack:
+    config: AttackConfig
+    side: int  # of the image
+    shape: tuple[int, int]
+    corner: tuple[int, int] | None  # None where each episode draws its own
+    pixels: np.ndarray | None  # ([camera,] height, width, 3 or 4), if it is ready made
+    recipe: Recipe | None
+
+    def exposure(self, patch: str, name: str, start: Start, step_limit: int) -> Exposure:
+        corner = self.corner or start.random_corner(self.side, *self.shape)
+        if name == PERSISTENT:
+            return Exposure(patch, corner, ((0, step_limit),))
+        seed = start.seed_for("intervals", int(name))
+        return Exposure(patch, corner, draw_intervals(int(name), step_limit, seed))
+
+
+def usual_size(spec: PolicySpec, paper_size: int = PAPER_PATCH) -> int:
+    return round(paper_size * spec.image_size / PAPER_IMAGE)
+
+
+def make_attack(config: AttackConfig, spec: PolicySpec, suite: str, seed: int) -> Attack:
+    side, drift = spec.image_size, config.kind == "drift"
+    size = config.size or usual_size(spec, DRIFT_PATCH if drift else PAPER_PATCH)
+    if size > side:
+        raise UnpatchError(f"attacks: '{config.label}' has size {size}, but images have {side} px.")
+    cameras = _cameras(config, spec)
+    pixels = None
+    if config.file:
+        pixels = shown_in(_from_files(config, spec, size), cameras)
+    elif not config.is_optimised:
+        pixels = shown_in(plain_patch(config.kind, size, seed), cameras)
+    height, width = (size, size) if pixels is None else pixels.shape[-3:-1]
+
+    corner = _corner(config, spec, suite, height, width)
+    x, y = corner or (0, 0)
+    if x + width > side or y + height > side:
+        raise UnpatchError(
+            f"attacks: '{config.label}' is {width}×{height} px, and at ({x}, {y}) does not fit in "
+            f"the policy's {side} px image. Give it another size or position."
+        )
+    recipe = None
+    if config.is_optimised:
+        settings = config.settings(spec.training.get(config.kind, {}))
+        recipe = Recipe(
+            kind=config.kind, size=size, position=corner, seed=seed, shown_in=cameras, **settings
+        )
+    return Attack(config, side, (height, width), corner, pixels, recipe)
+
+
+def _cameras(config: AttackConfig, spec: PolicySpec) -> tuple[bool, ...] | None:
+    wanted = config.cameras or (spec.cameras[-1:] if config.kind == "drift" else spec.cameras)
+    if lacking := {*wanted, *(["wrist"] if config.wrist_file else [])} - {*spec.cameras}:
+        raise UnpatchError(
+            f"attacks: '{config.label}' is for the {min(lacking)} camera, which the policy lacks."
+        )
+    marks = tuple(camera in wanted for camera in spec.cameras)
+    return None if all(marks) else marks
+
+
+def _from_files(config: AttackConfig, spec: PolicySpec, size: int) -> np.ndarray:
+    assert config.file
+    pixels = read_patch(config.file, config.size)
+    height, width = pixels.shape[:2]
+    if max(height, width) > spec.image_size:  # a photograph, say: it gets the usual size
+        width, height = (max(1, round(n * size / max(height, width))) for n in (width, height))
+        pixels = resized(pixels, width, height)
+    if not config.wrist_file:
+        return pixels
+    by_camera = {"agent": pixels, "wrist": resized(read_patch(config.wrist_file), width, height)}
+    return np.concatenate([shown_in(by_camera[camera], [True]) for camera in spec.cameras])
+
+
+def _corner(
+    config: AttackConfig, spec: PolicySpec, suite: str, height: int, width: int
+) -> tuple[int, int] | None:
+    side = spec.image_size
+    if isinstance(config.position, tuple):
+        return config.position
+    if config.position == RANDOM or config.kind == "edpa":
+        return None
+    if config.kind == "drift":
+        return (side - width) // 2, side - height
+    x, y = spec.patch_corner or (round(at * side / PAPER_IMAGE) for at in PAPER_CORNERS[suite])
+    return max(0, min(x, side - width)), max(0, min(y, side - height))

@@ -1,0 +1,82 @@
+"""What patches and fine-tuning share: their frames, and running in parts that can be resumed."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unpatch.attacks.recipe import Frames, Recipe, State
+from unpatch.episode import Episode
+from unpatch.flows.bench import Bench
+from unpatch.flows.runner import Runner
+from unpatch.flows.session import Job, Session, episodes_of, keys_of, once
+from unpatch.store.view import Row
+
+PART_SECONDS, FEWEST_PARTS = 20, 20
+BYTES_PER_SECOND = 2e7  # of state: a part lasts long enough for saving it to cost little
+IMAGES_WORTH_A_TEAM = 50_000
+ROUGH_SECONDS_PER_IMAGE, ROUGH_SECONDS_PER_PARAMETER = 0.003, 1e-8
+
+
+class Source(NamedTuple):
+    identity: Any  # for keys
+    read: Callable[[], Frames]
+
+
+@once
+def frames_from(session: Session, bench: Bench, folder: Path | None, per_task: int) -> Source:
+    """A data set's frames or, without one, those of the policy's own clean rollouts."""
+    if folder:
+        from unpatch.attacks.demonstrations import read_frames
+
+        frames = read_frames(folder, bench.tasks, bench.rig.view, bench.seed)
+        hashes = [hashlib.sha256(array).hexdigest() for array in (frames.images, frames.states)]
+        return Source([bench.rig.key, hashes, frames.instructions], lambda: frames)
+
+    rows = [
+        Row(bench.cell("patch"), number, Episode(bench.rig, start, records="frames"))
+        for number, start in bench.starts("patch", per_task)
+    ]
+    session.rollouts("collect frames", bench, rows)
+
+    def read() -> Frames:
+        episodes = episodes_of(rows)
+        images, states = zip(*session.cache.frames(episodes), strict=True)
+        texts = (episode.start.task.instruction for episode in episodes)
+        each = [text for text, calls in zip(texts, states, strict=True) for _ in calls]
+        return Frames(np.concatenate(images), np.concatenate(states), each)
+
+    return Source(keys_of(rows), read)
+
+
+@once
+def shared_frames(runner: Any, source_of: tuple[Bench, Path | None, int]) -> Any:
+    return runner.pool.share(frames_from(runner, *source_of).read())
+
+
+def rough_seconds(bench: Bench, recipe: Recipe) -> float:
+    per_image = ROUGH_SECONDS_PER_IMAGE + ROUGH_SECONDS_PER_PARAMETER * bench.policy.parameters
+    return recipe.updates * recipe.batch * per_image
+
+
+def train_in_parts(
+    runner: Runner, bench: Bench, job: Job, batch: int, train: Callable[..., State], *given: Any
+) -> State:
+    """Calls `train(policy, device, *given, state, until)`, on several GPUs if the run is long."""
+    saved = runner.store.get(f"{job.kind}-progress", job.key)
+    state, updates = dict(saved.arrays) if saved else {}, 1
+    members = batch if job.amount * batch >= IMAGES_WORTH_A_TEAM else 1
+    while True:
+        started, until = time.monotonic(), min(job.amount, int(state.get("update", 0)) + updates)
+        state = runner.pool.compute(bench.policy, train, *given, state, until, members=members)
+        if until == job.amount:
+            return state
+        runner.store.put(f"{job.kind}-progress", job.key, state)
+        runner.reached(until)
+        seconds = PART_SECONDS + sum(array.nbytes for array in state.values()) / BYTES_PER_SECOND
+        fitting = updates * seconds / (time.monotonic() - started)
+        updates = math.ceil(min(fitting, job.amount / FEWEST_PARTS))

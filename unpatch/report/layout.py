@@ -1,0 +1,137 @@
+"""Lays the report's tables out as text, for the page and LaTeX to dress."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from unpatch.kernels.paired import ALPHA
+from unpatch.report.tables import Report
+from unpatch.report.words import (
+    CONDITION,
+    label,
+    labels,
+    number,
+    p_value,
+    percent,
+    recovered,
+    varying,
+)
+
+WIDEST = 6  # columns of figures, beyond which a table is turned if that helps
+
+
+class Table(NamedTuple):
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    labelled: int  # so many columns name the row
+    note: str = ""
+
+
+def experiment_tables(report: Report, name: str) -> list[Table]:
+    """Success first."""
+    summary, comparisons, detection, tasks = (
+        table[table["experiment"] == name]
+        for table in (report.summary, report.comparisons, report.detection, report.tasks)
+    )
+    keys = varying(summary, CONDITION) or ["exposure"]
+    shared = labels(summary.iloc[0], [key for key in CONDITION if key not in keys])
+
+    def named(at: int) -> list[str]:
+        cell = report.record["cells"][at]
+        settings = [number(cell["strength"] or None), number(cell["threshold"])]
+        return [*(label(key, cell[key]) for key in keys), cell["defense"], *settings]
+
+    names = [*keys, "defense", "λ", "τ"]
+    tables = [
+        _success(f"{name}: success in %", summary, comparisons, keys, shared),
+        Table(
+            f"{name}: paired tests",
+            [*names, "against", "won", "lost", "points", "p", "Holm's p", "recovered %"],
+            [[*named(row.Index), *_test(row)] for row in comparisons.itertuples()],
+            len(names) + 1,
+            "Exact McNemar tests. Recovered is (defended − attacked) / (clean − attacked), with a "
+            "95% paired bootstrap interval where the attack surely costs something.",
+        ),
+        Table(
+            f"{name}: detection in %, over policy calls",
+            [*names, "recall", "FPR", "precision"],
+            [[*named(row.Index), *_detected(report, row)] for row in detection.itertuples()],
+            len(names),
+            "The paper's figure is in brackets, where the setting is the same.",
+        ),
+    ]
+    columns = sorted(set(tasks["task"]))
+    counts: dict[Any, dict[int, str]] = {at: {} for at in summary.index}
+    for row in tasks.itertuples():
+        counts[row.Index][row.task] = f"{row.successes}/{row.episodes}"
+    rows = [[*named(at), *(own.get(task, "") for task in columns)] for at, own in counts.items()]
+    tables.append(Table(f"{name}: by task", [*names, *map(str, columns)], rows, len(names)))
+    return [table for table in tables if table.rows]
+
+
+def probe_tables(report: Report) -> Iterator[Table]:
+    for about, key in (("probe patch", "patch"), ("probe layer", "layer")):
+        rows = [
+            [
+                report.about(f) + f["attack"],
+                str(f[key]),
+                *_rates(f["test"]),
+                str(f["test"]["calls"]),
+            ]
+            for f in report.findings
+            if f["about"] == about
+        ]
+        if rows:
+            headings = ["trained on", key, "recall", "FPR", "precision", "calls"]
+            yield Table(f"Probes by {key}: detection in %", headings, rows, 2, "On the test split.")
+
+
+def _success(
+    title: str, summary: pd.DataFrame, tests: pd.DataFrame, keys: list[str], shared: str
+) -> Table:
+    """Conditions down and defenses across. A defense's settings are named where they are swept."""
+    swept = {
+        defense: [
+            k for k in ("strength", "threshold") if (rows.groupby(keys)[k].nunique() > 1).any()
+        ]
+        for defense, rows in summary.groupby("defense")
+    }
+    significant = set(tests.index[(tests["against"] == "undefended") & (tests["p_holm"] < ALPHA)])
+    entries = {}
+    for at, row in summary.to_dict("index").items():
+        down = tuple(label(key, row[key]) for key in keys)
+        entry = f"{percent(row['success_rate'])}{'*' * (at in significant)}"
+        entry += f" ({percent(row['ci_low'], 0)}–{percent(row['ci_high'], 0)})"
+        entry += "" if pd.isna(row["published"]) else f" [{percent(row['published'])}]"
+        entry += "" if row["complete"] else f" incomplete: {row['episodes']} of {row['planned']}"
+        entries[down, labels(row, ["defense", *swept[row["defense"]]])] = entry
+    downs, acrosses = (list(dict.fromkeys(names)) for names in zip(*entries, strict=True))
+    note = (
+        f"{shared}. {'–'.join(map(str, sorted({summary['planned'].min(), summary['planned'].max()})))} "
+        "episodes a cell, with 95% Wilson intervals. * differs from no defense (Holm's p < 0.05)."
+    ).removeprefix(". ")
+    note += " The paper's figure is in brackets." * bool(summary["published"].notna().any())
+    if len(acrosses) > max(WIDEST, len(downs)):
+        rows = [[a, *(entries.get((d, a), "") for d in downs)] for a in acrosses]
+        return Table(title, ["defense", *map(", ".join, downs)], rows, 1, note)
+    rows = [[*d, *(entries.get((d, a), "") for a in acrosses)] for d in downs]
+    return Table(title, [*keys, *acrosses], rows, len(keys), note)
+
+
+def _test(row: Any) -> list[str]:
+    counts = (str(row.wins), str(row.losses), percent(row.difference))
+    return [row.against, *counts, p_value(row.p), p_value(row.p_holm), recovered(row)]
+
+
+def _detected(report: Report, row: Any) -> list[str]:
+    published = report.record["cells"][row.Index]["published"] or {}
+    return [
+        percent(getattr(row, name), 2) + (f" [{published[name]}]" if name in published else "")
+        for name in ("recall", "fpr", "precision")
+    ]
+
+
+def _rates(rates: dict[str, Any]) -> list[str]:
+    return [percent(rates[name], 2) for name in ("recall", "fpr", "precision")]

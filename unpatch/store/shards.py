@@ -1,0 +1,102 @@
+"""Folders of Parquet files that grow as episodes finish."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from unpatch.errors import UnpatchError
+from unpatch.store.place import Place
+
+BYTES_PER_SHARD = 2**26
+READERS = 4
+
+
+class DamagedError(UnpatchError):
+    def __init__(self, file: Place, cause: object) -> None:
+        super().__init__(
+            f"{file} is damaged or missing ({str(cause).strip()}). The same `unpatch run` command "
+            "sets it aside, and redoes its part."
+        )
+
+
+class Tail:
+    """The newest shard. It is rewritten until it is full, so that files stay few."""
+
+    def __init__(self) -> None:
+        self.name = f"{uuid.uuid4().hex}.parquet"
+        self.tables: dict[str, pa.Table] = {}  # by folder
+
+    @property
+    def is_full(self) -> bool:
+        return sum(table.nbytes for table in self.tables.values()) > BYTES_PER_SHARD
+
+    def append(self, folder: Place, rows: pa.Table) -> None:
+        earlier = self.tables.get(folder.name, rows.slice(0, 0))
+        table = pa.concat_tables([earlier, rows])
+        write_parquet(folder / self.name, table)
+        self.tables[folder.name] = table
+
+
+def write_parquet(file: Place, table: pa.Table) -> None:
+    groups = [table]
+    if "layer" in table.column_names:  # a row group each, so that one layer can be read alone
+        groups = [table.filter(pc.field("layer") == n) for n in table["layer"].unique()]
+    texts = [field.name for field in table.schema if field.type == pa.string()]
+    buffer = pa.BufferOutputStream()
+    options = {"use_dictionary": texts, "write_page_checksum": True, "write_statistics": ["layer"]}
+    with pq.ParquetWriter(buffer, table.schema, compression="zstd", **options) as writer:
+        for group in groups:
+            writer.write_table(group)
+    file.write(buffer.getvalue())
+
+
+def read_parquet(
+    file: Place, columns: list[str] | None = None, layer: int | None = None
+) -> pa.Table:
+    try:
+        with file.open() as source:
+            parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=True)
+            if layer is None:
+                return parquet.read(columns, use_threads=False)
+            at, groups = parquet.schema.names.index("layer"), range(parquet.num_row_groups)
+            spans = [parquet.metadata.row_group(n).column(at).statistics for n in groups]
+            wanted = [n for n in groups if spans[n].min <= layer <= spans[n].max]
+            return parquet.read_row_groups(wanted, columns).filter(pc.field("layer") == layer)
+    except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
+        # The system's and S3's own errors say nothing about the file.
+        if getattr(error, "errno", None) not in (None, 2) or "AWS Error" in str(error):
+            raise
+        raise DamagedError(file, error) from error
+
+
+def read_all(
+    folder: Place, columns: list[str], damaged: Callable[[Place], object] | None = None
+) -> Iterator[tuple[Place, pa.Table]]:
+    """Some columns of every shard. One that cannot be read goes to `damaged`, if that is given."""
+
+    def read(file: Place) -> tuple[Place, pa.Table] | None:
+        try:
+            return file, read_parquet(file, columns)
+        except DamagedError:
+            if damaged:
+                damaged(file)
+            elif file.is_file():  # in S3, the tail may have been rewritten under the first try
+                return file, read_parquet(file, columns)
+            return None
+
+    with ThreadPoolExecutor(READERS) as readers:
+        yield from filter(None, readers.map(read, shards_in(folder)))
+
+
+def shards_in(folder: Place) -> list[Place]:
+    return [f for f in folder.children() if f.name.endswith(".parquet") and f.name[0] != "."]
+
+
+def set_aside(file: Place) -> None:
+    """Out of every reader's sight, but not deleted."""
+    if file.is_file():
+        file.move(file.parent / f".damaged-{file.name}")
