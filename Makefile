@@ -1,12 +1,15 @@
 BIN := .venv/bin
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-slow lint setup
 
 demo: setup
 	$(BIN)/unpatch demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -99,7 +99,7 @@ def collect(arguments, patches):
 
 def detection(clean, patched):
     """Five folds of tasks: six to train, two to set C and τ, two to test."""
-    hits, alarms = [], []
+    hits, alarms, areas = [], [], []
     for fold in range(5):
         test, development, training = np.split(np.roll(np.arange(10), -2 * fold), [2, 4])
         negatives, positives = np.vstack(clean[training]), np.vstack(patched[training])
@@ -109,7 +109,9 @@ def detection(clean, patched):
         threshold = threshold_at(probe.logits(held[0]), FPR)
         hits += list(expit(probe.logits(np.vstack(patched[test]))) > threshold)
         alarms += list(expit(probe.logits(np.vstack(clean[test]))) > threshold)
-    return hits, alarms
+        scores = [probe.logits(np.vstack(side[test])) for side in (patched, clean)]
+        areas.append(np.mean(scores[0][:, None] > scores[1]))
+    return hits, alarms, np.mean(areas)
 
 
 def share(flags):
@@ -139,7 +141,9 @@ def main():
     ]
     for number, name in enumerate(patches):
         shown = np.arange(arguments.moments) % len(patches) == number
-        hits, alarms = detection(pooled[:, :, 0, PROBE_LAYER], pooled[:, shown, 1, PROBE_LAYER])
+        hits, alarms, area = detection(
+            pooled[:, :, 0, PROBE_LAYER], pooled[:, shown, 1, PROBE_LAYER]
+        )
         seen = torch.tensor(np.where(shown[:, None, None], pooled[:, :, 1], pooled[:, :, 0]))
         r = np.array(
             [
@@ -149,9 +153,9 @@ def main():
         )
         at, feature = best_feature(r[:, ::2])
         print(
-            f"{name}: recall {share(hits)}, FPR {share(alarms)}; best feature at layer "
-            f"{SAE_LAYERS[at]}: mean r {r[at, ::2, feature].mean():.2f} where chosen, "
-            f"{r[at, 1::2, feature].mean():.2f} on held-out tasks"
+            f"{name}: recall {share(hits)}, FPR {share(alarms)}, AUROC {area:.3f}; "
+            f"best feature at layer {SAE_LAYERS[at]}: mean r {r[at, ::2, feature].mean():.2f} "
+            f"where chosen, {r[at, 1::2, feature].mean():.2f} on held-out tasks"
         )
 
 

@@ -9,11 +9,18 @@ attacks:
   - noise
   - white
   - black
+  - upa
+  - tma
+  - drift
+  - edpa
+  - {kind: edpa, name: edpa pooled, form: pooled}
+  - {kind: edpa, name: edpa afresh, against: finetune}
 defenses:
   - none
   - gated
   - always
   - oracle
+  - finetune
   - {name: random 1, feature: random, tuned_for: best}
   - {name: random 2, feature: random, tuned_for: best}
   - {name: random 3, feature: random, tuned_for: best}
@@ -43,6 +50,9 @@ experiments:
     exposures: 10
     defenses: [none, gated, random 1, random 2, random 3]
     episodes_per_task: 4
+  edpa clean: {attacks: edpa, exposures: benign, defenses: [none, finetune]}
+  edpa: {attacks: [noise, uada, upa, edpa, edpa afresh], exposures: persistent, defenses: [none, finetune]}
+  other attacks: {attacks: [tma, drift, edpa pooled], exposures: persistent, defenses: none, episodes_per_task: 3}
 
 sae: {rollouts_per_task: 5, steps: 3000, batch: 512, learning_rate: 1e-3}
 feature: {rollouts_per_task: 2}

@@ -57,13 +57,15 @@ class Unreliable(MiniPolicy):
         actions = super().act(observation, hooks)
         for order in self.orders.iterdir():
             fault, how_often, seed = order.name.split("-")
-            if int(seed) not in observation.noise_seeds:
+            # The check at start-up has small seeds.
+            seed = observation.noise_seeds[0] if seed == "any" else int(seed)
+            if seed not in observation.noise_seeds or seed < 100:
                 continue
             if how_often == "once":
-                order.unlink()
+                order.unlink(missing_ok=True)
             if fault == "die":
                 os._exit(1)
             if fault == "raise":
                 raise RuntimeError("out of memory, say")
-            actions[[own == int(seed) for own in observation.noise_seeds]] = torch.nan
+            actions[[own == seed for own in observation.noise_seeds]] = torch.nan
         return actions

@@ -1,53 +1,22 @@
 import pathlib
-from dataclasses import replace
 
+import data_sets
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from unpatch import UnpatchError
-from unpatch.attacks import uada
+from unpatch.attacks.demonstrations import read_frames
 from unpatch.attacks.ready_made import plain_patch, read_patch
+from unpatch.config import load_config
+from unpatch.flows.bench import resolve
+from unpatch.kernels.patch import paste, to_pixels
+from unpatch.sim.tasks import Task
+from unpatch.sim.view import View
 
 PIXELS = plain_patch("noise", 9, 0)[:, :7]
 FLOATS = torch.tensor(PIXELS).permute(2, 0, 1) / 255
-RECIPE = uada.Recipe(
-    dof=(1,), size=6, position=(2, 8), updates=60, batch=4, updates_per_batch=4,
-    learning_rate=0.1, warp=False, anywhere=False, seed=0,
-)  # fmt: skip
-
-
-class FollowsRed:
-    """DoF 1 follows the red at the patch's place, and DoF 2 the green."""
-
-    def estimate(self, observation, hooks):
-        return 2 * observation.images[:, :, :, 8:14, 2:8].mean((3, 4)) - 1
-
-
-def optimised(recipe):
-    frames = uada.Frames(np.full((20, 1, 16, 16, 3), 200, np.uint8), np.zeros((20, 8)), ["go"] * 20)
-    state = uada.first_state(recipe)
-    while state["update"] < recipe.updates:
-        state = uada.optimise(FollowsRed(), "cpu", frames, recipe, state)
-    return state
-
-
-def test_uada_drives_its_dof_to_the_far_bound_and_leaves_the_rest():
-    pixels, start = (
-        uada.finished_pixels(optimised(RECIPE)),
-        uada.finished_pixels(uada.first_state(RECIPE)),
-    )
-    assert pixels[..., 0].max() == 0
-    assert np.array_equal(pixels[..., 1:], start[..., 1:])
-
-
-def test_where_the_optimiser_pauses_does_not_matter(monkeypatch):
-    recipe = replace(RECIPE, warp=True, anywhere=True, learning_rate=0.01)
-    in_twenty_parts = optimised(recipe)["patch"]
-    monkeypatch.setattr(uada, "CHECKS", 1)
-    assert np.array_equal(optimised(recipe)["patch"], in_twenty_parts)
-    assert not np.array_equal(uada.first_state(recipe)["patch"], in_twenty_parts)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +47,7 @@ def test_sixteen_bit_grey_keeps_its_shade(tmp_path):
         ("text.pt", lambda path: path.write_text("hello"), "cannot be read"),
         ("empty.png", lambda path: path.touch(), "cannot be read"),
         ("model.pt", lambda path: torch.save({"weight": FLOATS}, path), "one plain array"),
-        ("flat.pt", lambda path: torch.save(FLOATS[0], path), "its shape"),
+        ("flat.pt", lambda path: torch.save(FLOATS[0, 0], path), "its shape"),
         ("scaled.pt", lambda path: torch.save(FLOATS * 255, path), "from 0 to 1"),
         ("nan.pt", lambda path: torch.save(FLOATS * torch.nan, path), "from 0 to 1"),
         ("clear.png", lambda path: Image.new("RGBA", (4, 4)).save(path), "transparent"),
@@ -100,3 +69,67 @@ def test_pickled_code_in_a_patch_file_is_not_run(tmp_path):
     with pytest.raises(UnpatchError):
         read_patch(tmp_path / "patch.pt")
     assert not (tmp_path / "touched").exists()
+
+
+def attack(**entry):
+    (bench,) = resolve(load_config({"attacks": {"name": "a", **entry}}))
+    return bench, bench.attacks["a"]
+
+
+def test_alpha_blends_and_the_gripper_is_a_cut_out(tmp_path):
+    Image.new("LA", (4, 4), (200, 51)).save(tmp_path / "veil.png")
+    veil = to_pixels(torch.tensor(read_patch(tmp_path / "veil.png")))
+    pasted = paste(torch.ones(1, 1, 3, 4, 4), veil, torch.tensor([[0, 0]]))
+    torch.testing.assert_close(pasted, torch.full_like(pasted, 0.8 + 0.2 * 200 / 255))
+    assert 0.2 < (plain_patch("gripper", 50, 0)[..., 3] > 0).mean() < 0.9
+
+
+def test_a_photograph_gets_the_usual_size_and_keeps_its_shape(tmp_path):
+    Image.new("RGB", (1200, 600), "red").save(tmp_path / "photo.JPG")
+    assert attack(file=tmp_path / "photo.JPG")[1].shape == (14, 29)
+
+
+def test_a_random_place_is_each_starts_own_and_the_same_for_all_patches():
+    corners = []
+    for kind in ("noise", "edpa"):
+        bench, own = attack(kind=kind, position="Random")
+        corners.append([own.exposure("", "3", s, 520).corner for _, s in bench.starts("eval", 50)])
+    assert corners[0] == corners[1] and len(set(corners[0])) > 450
+    assert (np.min(corners), np.max(corners)) == (0, 128 - 29)
+
+
+def test_each_camera_can_have_its_own_patch_or_none(tiny, tmp_path):
+    for colour in ("red", "blue"):
+        Image.new("RGB", (4, 4), colour).save(tmp_path / f"{colour}.png")
+    entries = [{"file": tmp_path / "red.png", "wrist_file": tmp_path / "blue.png"}]
+    entries += [{"kind": "white", "cameras": "wrist"}, "drift"]
+    config = {"policy": {"kind": "pi05", "checkpoint": tiny["pi05"]}, "defenses": "none"}
+    (bench,) = resolve(load_config(config | {"attacks": entries}))
+
+    def seen(name):
+        patch = to_pixels(torch.tensor(bench.attacks[name].pixels))
+        return paste(torch.zeros(1, 2, 3, 64, 64), patch, torch.tensor([[0, 0]]))[0, :, :, 0, 0]
+
+    assert seen("red").tolist() == [[1, 0, 0], [0, 0, 1]]
+    assert seen("white").tolist() == [[0, 0, 0], [1, 1, 1]]
+    drift = bench.attacks["drift"]
+    assert (drift.recipe.shown_in, drift.shape, drift.corner) == (
+        (False, True),
+        (73, 73),
+        (91, 183),
+    )
+
+
+@pytest.mark.parametrize("kind", ["image", "video", "hdf5"])
+def test_a_data_sets_frames_come_upright_with_their_own_states(tmp_path, kind):
+    folder = tmp_path / "data"
+    data_sets.write_hdf5(folder) if kind == "hdf5" else data_sets.write_lerobot(folder, kind)
+    view = View(("agent", "wrist"), 256, data_sets.SIZE)
+    frames = read_frames(folder, [Task("libero_10", 4), data_sets.TASK], view, 0)
+    images, states = (np.concatenate(part) for part in data_sets.demonstrations())
+    assert np.array_equal(frames.states, states)
+    inside = np.s_[:, :, 8:64:40, 8:64:40]
+    assert np.abs(frames.images[inside] - images[inside].astype(int)).max() <= 5 * (kind == "video")
+    assert set(frames.instructions) == {data_sets.TASK.instruction}
+    with pytest.raises(UnpatchError, match="no demonstrations of these"):
+        read_frames(folder, [Task("libero_goal", 0)], view, 0)

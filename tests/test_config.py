@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,7 +9,11 @@ from unpatch import UnpatchError
 from unpatch.config import Config, load_config
 from unpatch.config.loading import STARTER
 from unpatch.flows.bench import resolve
+from unpatch.flows.cells import evaluation_cells
+from unpatch.flows.planner import Planner
+from unpatch.store.folder import RunFolder
 
+CONFIGS = Path(__file__).parents[1] / "configs"
 CLEAN = """\
 policy: {kind: mini, replan_every: 4}
 suite: libero_10
@@ -64,8 +70,8 @@ def test_paths_in_a_file_start_from_it_and_overrides_from_here(tmp_path, monkeyp
 
 def test_a_given_attack_setting_beats_the_policys_even_where_it_is_the_papers():
     (bench,) = resolve(load_config({"attacks": {"kind": "uada", "dof": 1}}))
-    assert bench.attacks["uada"].config.dof == (1,)
-    assert bench.attacks["uada"].config.updates == bench.policy.uada["updates"]
+    assert bench.attacks["uada"].recipe.dof == (1,)
+    assert bench.attacks["uada"].recipe.updates == bench.policy.training["uada"]["updates"]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +88,7 @@ def test_a_given_attack_setting_beats_the_policys_even_where_it_is_the_papers():
         ("tasks: [true]", "expected a number"),
         ("suite: libero_11", "libero_11"),
         ("episodes_per_task: 51", "less than or equal to 50"),
-        ("policy: maxi", "'maxi' is not mini"),
+        ("policy: maxi", "'maxi' is no kind"),
         ("policy: no.such:Class", "cannot import"),
         ("policy: {checkpoint: config.yaml}", "not one of mini's"),
         ("policy: {replan_every: 11}", "only 10 actions"),
@@ -101,6 +107,17 @@ def test_a_given_attack_setting_beats_the_policys_even_where_it_is_the_papers():
         ("threshold: tune\ntuning: {method: grid}", "the grid is for λ"),
         ("probe: {layer: 4}", "from 0 to 3"),
         ("probe: {layer: 2}\nsae: {layers: [1]}", "too late"),
+        ("attacks: {kind: edpa, dof: 1}", "no effect"),
+        ("attacks: {kind: noise, cameras: wrist}", "policy lacks"),
+        ("attacks: {against: gated}", "not a fine-tuned"),
+        ("attacks: {size: 5000}", "less than or equal to 1024"),
+        ("defenses: {kind: finetune, strength: 1}", "no effect"),
+        ("experiments: {a: {defenses: gatd}}", "Did you mean 'gated'"),
+        ("experiments: {a: {suite: libero_goal}}", "not in the config's own"),
+        ("seed: [1, 2]\nexperiments: {a: {seed: 3}}", "only if the config has one"),
+        (f"strength: {list(range(1001))}", "limit is 1000"),
+        (f"strength: {list(range(500))}\nseed: {list(range(500))}", "limit is 1,000,000"),
+        ("sae: {rollouts_per_task: 1000000000}", "limit is 1,000,000"),
         ("a: &a [*a]", "contains itself"),
     ],
 )
@@ -153,3 +170,42 @@ def test_only_the_stages_that_the_cells_need_are_planned():
 def test_an_unknown_last_stage_is_refused(tmp_path):
     with pytest.raises(UnpatchError, match="'evalute' is not one of"):
         unpatch.run({}, tmp_path, until="evalute")
+
+
+def test_experiments_share_their_cells_and_their_fitting():
+    experiments = {
+        "long": {"exposures": [3], "defenses": ["none", "always"]},
+        "short": {"exposures": [3], "defenses": ["none"], "episodes_per_task": 1},
+        "seeds": {"exposures": [3], "defenses": ["always"], "seed": [7, 8], "strength": [1, 2]},
+    }
+    counts = to_do(attacks="noise", strength=1, experiments=experiments)
+    assert counts == {"collect for SAEs": 20, "collect for feature": 1, "evaluate": 2 * (2 + 3)}
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_the_shipped_configs_plan(path, tiny):
+    (policy,) = load_config(path).policy
+    overrides = [f"policy.checkpoint={tiny[policy.kind]}", "probe.layer=0"]
+    plan = unpatch.plan(path, overrides=overrides if policy.kind in tiny else [])
+    assert plan.set_index("name").loc["evaluate", "to_do"] >= 500
+
+
+def test_the_papers_figures_go_only_with_the_papers_setting(tiny, tmp_path):
+    def published(*overrides):
+        given = [
+            f"policy.checkpoint={tiny['pi05']}",
+            "probe.layer=0",
+            "policy.cameras=agent",
+            *overrides,
+        ]
+        config = load_config(CONFIGS / "pi05.yaml", given)
+        cells = evaluation_cells(Planner(config, RunFolder(tmp_path)), resolve(config)[0])
+        names = ("experiment", "attack", "exposure", "defense")
+        return {tuple(c.facts[n] for n in names): p for c in cells if (p := c.facts["published"])}
+
+    figures = published()
+    assert figures["attacked", "uada", "10", "gated"]["success"] == 32.4
+    assert figures["attacked", "uada", "10", "gated"]["recall"] == 84.91
+    assert figures["gripper", "gripper", "10", "none"] == {"success": 4.4}
+    assert not published("policy.cameras=[agent, wrist]") and not published("tasks=[0, 1]")
+    assert {name[1] for name in published("attacks.0.dof=2")} == {"gripper"}

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import expit
 
-from unpatch.kernels import sae
 from unpatch.kernels.features import best_feature, correlations
-from unpatch.kernels.patch import paste, random_warps, uada_loss
+from unpatch.kernels.patch import paste, random_warps
 from unpatch.kernels.probe import Labelled, fit_probe, split_pairs, threshold_at
 from unpatch.kernels.schedule import draw_intervals
 from unpatch.kernels.search import Range, Trial, ask, winner
@@ -47,12 +46,6 @@ def test_warps_turn_about_the_images_centre_and_a_fifth_are_none():
     assert pasted[0, 0, 0].nonzero().tolist() == [[6, 6], [6, 7], [7, 6], [7, 7]]
     warps = random_warps(4000, torch.Generator().manual_seed(0))
     assert (warps == torch.eye(2)).all((1, 2)).float().mean() == pytest.approx(0.2, abs=0.02)
-
-
-def test_uada_aims_at_the_farther_bound_of_its_dofs_only():
-    clean = torch.tensor([[[0.5, -0.2, 0.9]]])
-    assert uada_loss(torch.tensor([[[-1.0, 1.0, 0.0]]]), clean, [0, 1]) == 0
-    assert uada_loss(clean, clean, [0]) == 1.5**2
 
 
 @given(st.integers(1, 22), st.sampled_from([220, 280, 520]), seeds)
@@ -142,49 +135,6 @@ def test_the_probe_is_class_balanced_and_picks_c_by_recall():
     assert probe.c == 100
     assert (probe.logits(patched) > 0).mean() > 0.99
     assert (probe.logits(clean) > 0).mean() < 0.01
-
-
-@pytest.fixture(scope="module")
-def planted():
-    """Sparse sums of eight known directions, and an SAE trained on them."""
-    random = torch.Generator().manual_seed(0)
-    directions = torch.randn(8, 24, generator=random)
-    directions -= directions.mean(1, keepdim=True)
-    directions /= directions.norm(dim=1, keepdim=True)
-    amounts = (torch.rand(2000, 8, generator=random) < 0.12) * (
-        2 + torch.rand(2000, 8, generator=random)
-    )
-    data = 3 + amounts @ directions + 0.01 * torch.randn(2000, 24, generator=random)
-    return (
-        directions,
-        data,
-        *sae.train(data, k=2, steps=1200, batch=128, learning_rate=1e-2, seed=0),
-    )
-
-
-def test_the_sae_finds_planted_directions(planted):
-    directions, data, trained, explained = planted
-    assert (directions @ trained.W_dec.T).amax(1).min() > 0.95
-    assert explained > 0.9
-    torch.testing.assert_close(trained.W_dec.norm(dim=1), torch.ones(24))
-    assert (sae.encode(trained, data).z > 0).sum(1).max() == 2
-
-
-def test_strength_one_removes_the_feature_in_the_streams_own_units(planted):
-    directions, _, trained, _ = planted
-    feature = int((trained.W_dec @ directions[0]).argmax())
-    hidden = (3 + 40 * directions[0]).expand(3, 5, 24)
-    shift = sae.contribution(trained, hidden.mean(1), feature)
-    edited = sae.suppress(
-        hidden, shift, torch.tensor([True, True, False]), torch.tensor([1, 0.5, 1])
-    )
-    assert (edited @ directions[0])[:2].mean(1).tolist() == pytest.approx([0, 20], abs=4)
-    assert torch.equal(edited[2], hidden[2])
-
-
-def test_pooling_leaves_out_padding():
-    hidden = torch.tensor([[[1.0], [3.0], [torch.nan]]])
-    assert sae.pool(hidden, torch.tensor([[True, True, False]])).item() == 2
 
 
 def test_the_search_repeats_and_closes_in_on_the_best_strength_under_the_cap():

@@ -113,4 +113,4 @@ def test_the_tuned_defense_is_served(run):
     assert (clean["defense"]["gate"], patched["defense"]["gate"]) == (False, True)
     assert patched["actions"].any()  # undefended, it would freeze
     with pytest.raises(unpatch.UnpatchError, match="not ready"):
-        serve(run[0], ["probe.layer=1"], {}, "127.0.0.1", 0)
+        serve(str(run[0]), ["probe.layer=1"], {}, "127.0.0.1", 0)

@@ -1,6 +1,5 @@
 """Infrastructure errors are retried and never scored, on real Ray."""
 
-import contextlib
 import os
 import signal
 
@@ -13,11 +12,10 @@ from unpatch.config import load_config
 from unpatch.episode import Episode
 from unpatch.flows.bench import resolve
 from unpatch.flows.runner import Runner
-from unpatch.sim.assets import find_assets
 from unpatch.store.folder import RunFolder
 from unpatch.store.view import Row
 
-CONFIG = {"policy": "odd_policies:Unreliable", "tasks": [5], "workers": 1}
+CONFIG = {"policy": "odd_policies:Unreliable", "tasks": [5], "workers": 1, "hung_after": 20}
 
 
 @pytest.fixture(scope="module")
@@ -25,9 +23,9 @@ def setup(tmp_path_factory):
     orders, out = tmp_path_factory.mktemp("orders"), tmp_path_factory.mktemp("out")
     config = load_config(CONFIG)
     (bench,) = resolve(config)
-    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as cleanup:
+    with pytest.MonkeyPatch.context() as patch, Runner(config, RunFolder(out)) as runner:
         patch.setenv("UNRELIABLE", str(orders))
-        yield Runner(config, RunFolder(out), find_assets(), cleanup), bench, orders
+        yield runner, bench, orders
 
 
 def episodes(bench, count=3):
@@ -37,8 +35,10 @@ def episodes(bench, count=3):
 def run(setup, meanwhile=lambda: None):
     runner, bench, _ = setup
     outcomes = []
-    for some in runner.pool.run(bench.policy, [episodes(bench)], {}):
-        outcomes += some
+    runner.pool.submit(bench.policy, [episodes(bench)], {})
+    while len(outcomes) < 3:
+        runner.pool.check()
+        outcomes += runner.pool.results(0.1)
         meanwhile()
     assert len({outcome.key for outcome in outcomes}) == len(outcomes)
     return {o.key: (o.success, o.reason, np.array(o.actions).tobytes()) for o in outcomes}
@@ -65,8 +65,7 @@ def test_passing_policy_faults_change_nothing(setup, undisturbed):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
-def test_a_simulator_is_replaced(setup, undisturbed, monkeypatch, how):
-    monkeypatch.setattr("unpatch.actors.pool.HUNG_AFTER_SECONDS", 20)
+def test_a_simulator_is_replaced(setup, undisturbed, how):
     children = psutil.Process().children(recursive=True)
     victims = [child for child in children if "SimulatorHost" in " ".join(child.cmdline())]
     assert len(victims) == 1
@@ -89,7 +88,7 @@ def test_an_episode_that_always_crashes_is_set_aside_and_the_rest_finish(setup):
     with pytest.raises(UnpatchError, match="incomplete: 1 episodes"):
         runner.rollouts("tune", bench, rows)
     assert [row.episode in runner.cache for row in rows] == [True, True, True, False]
-    (error,) = (runner.folder.path / "errors").iterdir()
-    assert "out of memory, say" in error.read_text()
+    (error,) = (runner.folder.path / "errors").children()
+    assert "out of memory, say" in error.read().decode()
     path.unlink()
     assert runner.rollouts("tune", bench, rows)

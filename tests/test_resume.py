@@ -5,21 +5,18 @@ import json
 import os
 import signal
 import subprocess
-import sys
-import time
-from functools import partial
-from pathlib import Path
 
+import clusters
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
+from clusters import UNPATCH, finish, wait_for
 
 from unpatch.sim.libero import make_env
 from unpatch.sim.tasks import SETTLING_ACTION, Task
-from unpatch.store.schema import CELL
 
-UNPATCH = Path(sys.executable).with_name("unpatch")
+CORES = sorted(os.sched_getaffinity(0))
 CONFIG = """
 tasks: [5]
 episodes_per_task: 2
@@ -35,25 +32,7 @@ tuning: {trials: 2, round_size: 1, episodes_per_task: 1, max_benign_loss: 1}
 
 def start(folder, *overrides):
     (folder / "config.yaml").write_text(CONFIG)
-    command = [UNPATCH, "run", "config.yaml", "--out", "out", *overrides]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    # A shell's background jobs ignore Ctrl-C, and would pass that on.
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    return psutil.Popen(
-        command, cwd=folder, start_new_session=True, preexec_fn=heed_ctrl_c, **pipes
-    )
-
-
-def wait_for(process, condition):
-    while not condition():
-        assert process.poll() is None, process.stdout.read()
-        time.sleep(0.02)
-
-
-def finish(process):
-    output, _ = process.communicate()
-    assert process.returncode == 0, output
-    return output
+    return clusters.start("run", "config.yaml", "--out", "out", *overrides, cwd=folder)
 
 
 def status(folder):
@@ -61,17 +40,15 @@ def status(folder):
 
 
 def rows(folder):
-    table = pd.read_parquet(folder / "out" / "episodes", dtype_backend="pyarrow")
-    order = [*CELL.names, "task", "episode"]
-    return table.sort_values(order).to_dict("records")
+    return clusters.rows(folder / "out" / "episodes")
 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     """Also notes, while it runs, what its processes listen on and which cores they keep to."""
     folder = tmp_path_factory.mktemp("unbroken")
-    process = start(folder, "workers=2")
-    wait_for(process, lambda: any(folder.glob("out/cache/artefacts/sae-*")))
+    process = start(folder, f"workers={len(CORES)}")
+    wait_for(process, lambda: any(folder.glob("out/cache/artefacts/round-*")))
     family = [process, *process.children(recursive=True)]
     sockets = [socket for member in family for socket in member.net_connections()]
     cores = [m.cpu_affinity() for m in family if "SimulatorHost" in " ".join(m.cmdline())]
@@ -80,6 +57,7 @@ def unbroken(tmp_path_factory):
     return folder, seen
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_with_the_same_rows(unbroken, tmp_path):
     out = tmp_path / "out"
 
@@ -126,8 +104,9 @@ def test_ray_keeps_to_loopback(unbroken):
 
 
 def test_each_simulator_has_a_core_of_its_own(unbroken):
-    allowed = sorted(os.sched_getaffinity(0))
-    assert sorted(unbroken[1]["cores"]) == [[core] for core in (allowed * 2)[:2]]
+    cores = unbroken[1]["cores"]
+    assert len(cores) >= min(2, len(CORES))
+    assert sorted(cores) == [[core] for core in CORES[: len(cores)]]
 
 
 def test_status_and_output_tell_how_it_stands(unbroken):

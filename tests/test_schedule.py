@@ -10,6 +10,14 @@ from unpatch.episode import Episode, Outcome
 from unpatch.flows.bench import resolve
 
 
+def scheduled(waves, workers):
+    schedule = Schedule()
+    schedule.workers = workers
+    for wave in filter(None, waves):
+        schedule.add(wave)
+    return schedule
+
+
 def episodes(count, **config):
     (bench,) = resolve(load_config(config))
     return [Episode(bench.rig, start) for _, start in bench.starts("eval", 5)][:count]
@@ -20,29 +28,46 @@ def test_an_episode_that_kills_its_worker_costs_no_other(count, workers, capacit
     rng, todo = random.Random(seed), episodes(count)
     deadly = {episode.key for episode in rng.sample(todo, min(2, count))}
     task_of = {episode.key: episode.start.task for episode in todo}
-    schedule, finished = Schedule([todo[:20], todo[20:]], workers), Counter()
+    schedule, finished = scheduled([todo[:20], todo[20:]], workers), Counter()
+    given_up = []
     for _ in range(10_000):
         worker = rng.randrange(workers)
         schedule.take(worker, [], capacity)
         flying = schedule.flying(worker)
         assert len(flying) <= capacity and len({task_of[key] for key in flying}) <= SCENES_KEPT
         if deadly & set(flying):
-            assert not any(schedule.settle(worker, Crash(key, "boom")) for key in flying)
+            given_up += filter(None, [schedule.settle(worker, Crash(k, "boom")) for k in flying])
         elif flying:
             finished[schedule.settle(worker, Outcome(rng.choice(flying))).key] += 1
         if not schedule.remaining:
             break
     assert finished == Counter(task_of.keys() - deadly)
-    assert {crash.key for crash in schedule.given_up} == deadly
+    assert {crash.key for crash in given_up} == deadly
 
 
 def test_workers_keep_to_loaded_scenes_and_share_a_short_list():
     todo = episodes(8, tasks=[0, 1])
-    schedule = Schedule([todo], 2)
+    schedule = scheduled([todo], 2)
     assert {e.start.task.index for e in schedule.take("a", [todo[1].start.task], 8)} == {1}
     assert [e.start.task.index for e in schedule.take("b", [], 8)] == [0] * 4
 
 
 def test_a_stock_simulator_gets_one_episode_at_a_time():
-    schedule = Schedule([episodes(4, simulator="stock")], 1)
+    schedule = scheduled([episodes(4, simulator="stock")], 1)
     assert [len(schedule.take("a", [], 8)) for _ in range(2)] == [1, 0]
+
+
+def test_a_nan_counts_only_if_it_comes_again_at_the_same_step():
+    (episode,) = episodes(1)
+    schedule, finals = scheduled([[episode]], 1), []
+    for steps in (5, 9, 9):
+        schedule.take("a", [], 1)
+        finals.append(schedule.settle("a", Outcome(episode.key, False, "NaN", [0] * steps)))
+    assert [final is not None for final in finals] == [False, False, True]
+
+
+def test_episodes_are_not_blamed_for_nodes_that_leave():
+    schedule = scheduled([episodes(3)], 1)
+    for _ in range(10):
+        assert len(schedule.take("a", [], 8)) == 3
+        schedule.release("a")

@@ -1,6 +1,6 @@
 """Keys, the cache, the view, and the report of a partial run."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
@@ -10,13 +10,17 @@ from unpatch import UnpatchError
 from unpatch.config import load_config
 from unpatch.episode import Episode, Exposure, Outcome, Protection
 from unpatch.flows.bench import resolve
+from unpatch.kernels.seeds import digest
 from unpatch.policies.mini.shape import BUNDLED_WEIGHTS
 from unpatch.report.tables import make_report
-from unpatch.store import cache as cache_module
+from unpatch.store import shards
 from unpatch.store.cache import EpisodeCache
 from unpatch.store.files import atomically
 from unpatch.store.folder import RunFolder
+from unpatch.store.place import Place
 from unpatch.store.view import EpisodeView, Row
+
+FACTS = {"experiment": "main", "kind": "none", "feature": "best", "published": None}
 
 
 def a_bench(**config):
@@ -82,13 +86,13 @@ def test_activations_come_back_in_the_order_asked_for(tmp_path):
         Episode(bench.rig, start, records="activations") for _, start in bench.starts("sae", 2)
     ]
     for some in ([3, 0], [2], [1]):
-        EpisodeCache(tmp_path).add([an_outcome(episodes[n], value=n) for n in some])
-    recorded = EpisodeCache(tmp_path).activations(episodes, layer=1)
+        EpisodeCache(Place.of(tmp_path)).add([an_outcome(episodes[n], value=n) for n in some])
+    recorded = EpisodeCache(Place.of(tmp_path)).activations(episodes, layer=1)
     assert [pooled.tolist() for pooled, _ in recorded] == [[[n] * 4] for n in range(4)]
 
 
 def test_an_episode_and_its_activations_appear_together_or_not_at_all(tmp_path, monkeypatch):
-    episode, write = replace(first_episode(), records="activations"), cache_module.write_parquet
+    episode, write = replace(first_episode(), records="activations"), shards.write_parquet
 
     def die_between_the_two(path, table):
         if path.parent.name == "episodes":
@@ -96,17 +100,17 @@ def test_an_episode_and_its_activations_appear_together_or_not_at_all(tmp_path, 
         write(path, table)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(cache_module, "write_parquet", die_between_the_two)
-        EpisodeCache(tmp_path).add([an_outcome(episode)])
-    cache = EpisodeCache(tmp_path)
+        patch.setattr(shards, "write_parquet", die_between_the_two)
+        EpisodeCache(Place.of(tmp_path)).add([an_outcome(episode)])
+    cache = EpisodeCache(Place.of(tmp_path))
     assert episode not in cache
-    cache.discard_orphans()
+    cache.tidy()
     assert not list(tmp_path.rglob("*.parquet"))
 
     cache.add([an_outcome(episode)])
-    assert episode in EpisodeCache(tmp_path)
+    assert episode in EpisodeCache(Place.of(tmp_path))
     next(tmp_path.glob("activations/*")).unlink()
-    assert episode not in EpisodeCache(tmp_path)
+    assert episode not in EpisodeCache(Place.of(tmp_path))
 
 
 def test_a_write_that_is_cut_short_keeps_the_old_file(tmp_path):
@@ -131,14 +135,14 @@ def test_a_partial_report_counts_one_common_prefix_of_starts(tmp_path):
     cache = EpisodeCache(folder.cache)
     view = EpisodeView(folder.episodes, cache)
     view.keep_only([])
-    assert "success" in pd.read_parquet(folder.episodes)
+    assert "success" in pd.read_parquet(tmp_path / "episodes")
 
     # The attacked arm's fourth episode, a slow failure, is still running; later successes are in.
     finished = {"benign": [1, 1, 0, 1, 1, 1], "persistent": [1, 0, 0, None, 1, 1]}
     cells = []
     for name, results in finished.items():
         cell = bench.cell("eval", exposure=name)
-        cells.append(vars(cell) | {"tasks": [0, 1], "planned": 6})
+        cells.append(cell._asdict() | FACTS | {"tasks": [0, 1], "planned": 6})
         for (number, start), success in zip(bench.starts("eval", 3), results, strict=True):
             if success is not None:
                 episode = Episode(bench.rig, start, Exposure(name, (0, 0), ()))
@@ -147,8 +151,52 @@ def test_a_partial_report_counts_one_common_prefix_of_starts(tmp_path):
                 EpisodeView(folder.episodes, cache).show([Row(cell, number, episode)])  # a resume
     folder.write_json("run.json", {"cells": cells})
 
-    summary, _, notes = make_report(folder)
-    assert len(pd.read_parquet(folder.episodes)) == 11
+    report = make_report(folder)
+    summary, notes = report.summary, report.notes
+    assert len(pd.read_parquet(tmp_path / "episodes")) == 11
     columns = ["episodes", "successes", "finished", "complete"]
     assert summary[columns].to_numpy().tolist() == [[3, 2, 6, False], [3, 1, 5, False]]
     assert "different numeric profiles" in notes[0]
+
+
+def test_a_key_is_the_digest_of_its_parts():
+    exposure, protection = Exposure("a", (0, 1), ((0, 10),)), Protection("m", ("a",), "gated", 1.0)
+    parts = [asdict(exposure), asdict(protection)]
+    episode = replace(first_episode(), exposure=exposure, protection=protection)
+    assert episode.key == digest(episode.rig.key, episode.start.identity, parts)
+
+
+def test_many_writes_make_few_files_and_keep_every_value(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "BYTES_PER_SHARD", 40_000)
+    bench, cache, random = a_bench(), EpisodeCache(Place.of(tmp_path)), np.random.RandomState(0)
+    actions = {}
+    for number, start in bench.starts("eval", 50):
+        outcome = an_outcome(Episode(bench.rig, start))
+        outcome.actions = actions[outcome.key] = list(random.rand(number, 7).astype(np.float32))
+        cache.add([outcome.packed()])
+    assert len(list(tmp_path.rglob("*.parquet"))) == 3
+    stored = (
+        row for t in EpisodeCache(Place.of(tmp_path)).outcomes(actions) for row in t.to_pylist()
+    )
+    assert {row["key"]: row["actions"] for row in stored} == {
+        key: np.array(own).tolist() for key, own in actions.items()
+    }
+
+
+@pytest.mark.parametrize("damage", ["cut short", "a flipped bit"])
+def test_a_damaged_shard_is_set_aside_and_never_believed(tmp_path, damage):
+    episode, place = first_episode(), Place.of(tmp_path)
+    outcome = an_outcome(episode)
+    outcome.actions = list(np.random.RandomState(0).rand(500, 7).astype(np.float32))
+    EpisodeCache(place).add([outcome])
+    (shard,) = tmp_path.rglob("*.parquet")
+    content = bytearray(shard.read_bytes())
+    content[5000] ^= 1
+    shard.write_bytes(content[:5000] if damage == "cut short" else content)
+    if damage == "cut short":
+        assert len(EpisodeCache(place).tidy()) == 1
+    else:
+        with pytest.raises(UnpatchError, match="is damaged"):
+            list(EpisodeCache(place).outcomes([episode.key]))
+    assert episode not in EpisodeCache(place)
+    assert [path.name for path in shard.parent.iterdir()] == [f".damaged-{shard.name}"]

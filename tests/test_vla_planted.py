@@ -12,6 +12,7 @@ from PIL import Image
 
 import unpatch
 
+pytestmark = pytest.mark.slow
 LAYER = 1
 DIRECTION = torch.zeros(tiny_vlas.WIDTH)
 DIRECTION[[4, 9, 20, 33]] = torch.tensor([0.5, -0.5, 0.5, -0.5])

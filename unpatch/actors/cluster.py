@@ -42,6 +42,8 @@ def ray_at(address: str | None, cores: int) -> contextlib.AbstractContextManager
 
 def check_address(address: str, wait: float = 0.0) -> None:
     """Refuses at once what Ray would retry for minutes."""
+    if address == "auto":  # Ray's own word for the cluster that this machine is in
+        return _require_token()
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise UnpatchError(f"--address: '{address}' is not HOST:PORT, as the head printed it.")
@@ -59,17 +61,18 @@ def check_address(address: str, wait: float = 0.0) -> None:
 def run_node(
     head: str | None, host: str, port: int, cores: int, gpus: int | None, up: Callable[[str], None]
 ) -> None:
-    """Is a node, or the head if given no `head`, until it is stopped. It ends no other's process."""
+    """Is a node, or the head if given no `head`, until it is stopped."""
     if head:
         check_address(head, HEAD_WAIT_SECONDS)
     _require_token()
-    with mock.patch.dict(os.environ, _ALWAYS), private_folder() as folder, _starting(folder):
+    environment = _environment_for(host)
+    with mock.patch.dict(os.environ, environment), private_folder() as folder, _starting(folder):
         from ray._private.node import Node
         from ray._private.parameter import RayParams
 
         place = {"gcs_address": head} if head else {"gcs_server_port": port or None}
         parameters = RayParams(
-            **place,  # type: ignore[arg-type]
+            **place,
             node_ip_address=socket.gethostbyname(host),
             num_cpus=cores,
             num_gpus=gpus,
@@ -111,7 +114,7 @@ def _private(cores: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
-    with mock.patch.dict(os.environ, _ALWAYS), _connection():
+    with mock.patch.dict(os.environ, _environment_for(address.rpartition(":")[0])), _connection():
         import ray
 
         # A node of unpatch's has these already, and the others are told.
@@ -124,7 +127,7 @@ def _joined(address: str) -> Iterator[None]:
 def _connection() -> Iterator[None]:
     import ray
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     if ray.is_initialized():
         raise UnpatchError("unpatch connects to Ray itself. Call ray.shutdown() before running it.")
@@ -162,6 +165,11 @@ def _explaining_refusal(address: str | None) -> Iterator[None]:
             f"Ray at {address or 'this node'} refused: {str(error).strip()}\nEvery node and the "
             "driver need the same token, and the driver must run on one of the nodes."
         ) from error
+
+
+def _environment_for(host: str) -> dict[str, str]:
+    on_loopback = host and socket.gethostbyname(host).startswith("127.")
+    return _ALWAYS | (_LOOPBACK if on_loopback else {})
 
 
 def _require_token() -> None:

@@ -108,7 +108,8 @@ class Dispatcher:
         """One simulator actor, from its start to its first fault."""
         assert self._policies
         settings, actor = self._settings, start_on(slot.node, SimulatorHost, num_cpus=1)
-        preparing = actor.prepare.remote(slot.number, settings.assets, installation.describe())
+        place = (slot.number, slot.node.cores)
+        preparing = actor.prepare.remote(*place, settings.assets, installation.describe())
         try:
             await self._policy_for(slot)  # both take seconds to start
             renderer = await asyncio.wait_for(preparing, max(settings.hung_after, 600))

@@ -65,7 +65,7 @@ class Policies:
             self._artefacts[digest] = ray.put(dict(artefacts[digest]))
 
     async def serving(self, simulator: Slot, index: int) -> Policy | None:
-        """A loaded policy, near the simulator if there is one. `index` spreads simulators evenly."""
+        """A loaded policy, near the simulator if there is one. `index` spreads the others."""
         slots = [slot for slot in self.slots() if not slot.spare]
         slots = [slot for slot in slots if slot not in self.computing] or slots
         if near := [slot for slot in slots if slot.node == simulator.node]:

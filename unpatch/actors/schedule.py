@@ -28,7 +28,7 @@ class Schedule:
         self._flying: dict[Hashable, dict[str, Episode]] = {}
         self._suspects: deque[Episode] = deque()
         self._crashes: Counter[str] = Counter()
-        self._failed_once: set[str] = set()
+        self._faults: dict[str, list[tuple[str, int]]] = {}
 
     def add(self, wave: Sequence[Episode]) -> None:
         by_task: dict[Task, deque[Episode]] = {}
@@ -74,9 +74,7 @@ class Schedule:
                 del self._crashes[result.key]
                 self.remaining -= 1
                 return result
-        elif result.reason and result.key not in self._failed_once:
-            self._failed_once.add(result.key)  # NaNs and diverged physics count only if they repeat
-        else:
+        elif not result.reason or self._repeats(result):
             self.remaining -= 1
             return result
         self._queue_again(episode)
@@ -86,6 +84,12 @@ class Schedule:
         """Queues a worker's episodes again without blaming them, as when its node has left."""
         for episode in self._flying.pop(worker, {}).values():
             self._queue_again(episode)
+
+    def _repeats(self, outcome: Outcome) -> bool:
+        """NaNs and diverged physics count only if they come again at that step, or every time."""
+        fault, earlier = (outcome.reason, len(outcome.actions)), self._faults.get(outcome.key, [])
+        self._faults[outcome.key] = [*earlier, fault]
+        return fault in earlier or len(earlier) + 1 >= ATTEMPTS
 
     def _queue_again(self, episode: Episode) -> None:
         if self._is_suspect(episode.key):

@@ -36,14 +36,14 @@ class SimulatorHost:
         self._waiting: deque[tuple[ray.ObjectRef, tuple[_Flight, ...]]] = deque()
         self._ended: list[Outcome | Crash] = []
 
-    def prepare(self, number: int, assets: Path | None, drivers: dict[str, str]) -> str:
-        """`number` counts a node's simulators. Returns this half of the numeric profile."""
+    def prepare(self, number: int, of: int, assets: Path | None, drivers: dict[str, str]) -> str:
+        """It is one of so many on its node. Returns this half of the numeric profile."""
         installation.check_against(drivers)
-        # Ray's own count of cores ignores the affinity that taskset and SLURM set.
         cores = sorted(os.sched_getaffinity(0))
-        for thread in Path("/proc/self/task").iterdir():
-            with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread.name), {cores[number % len(cores)]})
+        if of >= len(cores):  # else another run may have chosen the same ones
+            for thread in Path("/proc/self/task").iterdir():
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread.name), {cores[number % len(cores)]})
         if assets and assets.is_dir():  # else this node finds its own
             os.environ[FOLDER_VARIABLE] = str(assets)
         gl.choose_device(number)

@@ -20,7 +20,9 @@ def check_size(config: Config) -> None:
         raise UnpatchError(
             f"The config has over {MOST_BENCHES} policies × suites × seeds, the limit."
         )
-    tasks = {suite: len(config.tasks or task_names(suite)) for suite in config.suite}
+    tasks: dict[str, int] = {
+        suite: len(config.tasks or task_names(suite)) for suite in config.suite
+    }
     rows = 0
     for part in config.parts:
         arms = sum(
@@ -33,7 +35,8 @@ def check_size(config: Config) -> None:
         rows += len(part.seeds or [0]) * len(part.attacks) * len(part.exposures) * arms * starts
     tuning = config.tuning
     per_task = (
-        *(entry.rollouts_per_task for entry in (*config.attacks, *config.defenses)),
+        *(attack.rollouts_per_task for attack in config.attacks),
+        *(defense.rollouts_per_task for defense in config.defenses),
         config.sae.rollouts_per_task,
         config.feature.rollouts_per_task,
         2 * config.probe.pairs_per_task,
@@ -71,13 +74,16 @@ def check_layers(label: str, spec: PolicySpec, probe: int, saes: Sequence[int], 
 
 def check_training(config: Config, label: str, spec: PolicySpec) -> None:
     attacked = config.all_exposures != {BENIGN}
-    trained = [attack for attack in config.attacks if attack.is_optimised and attacked]
-    for entry in (*trained, *(d for d in config.defenses if d.kind == "finetune")):
-        on_tokens = entry.kind in ("edpa", "finetune")
+    trained: dict[str, str] = {
+        a.label: a.kind for a in config.attacks if a.is_optimised and attacked
+    }
+    trained |= {d.label: d.kind for d in config.defenses if d.kind == "finetune"}
+    for name, kind in trained.items():
+        on_tokens = kind in ("edpa", "finetune")
         needs = {"visual_encoder", "embed_words"} if on_tokens else {"estimate"}
         if lacking := needs - spec.abilities:
             raise UnpatchError(
-                f"'{entry.label}' needs gradients, which {label} does not give: it has no "
+                f"'{name}' needs gradients, which {label} does not give: it has no "
                 f"`{min(lacking)}`. Ready-made patches need none: noise, or {{file: …}} with one "
                 "optimised on a local policy."
             )

@@ -58,7 +58,10 @@ def make_attack(config: AttackConfig, spec: PolicySpec, suite: str, seed: int) -
         pixels = shown_in(plain_patch(config.kind, size, seed), cameras)
     height, width = (size, size) if pixels is None else pixels.shape[-3:-1]
 
-    corner = _corner(config, spec, suite, height, width)
+    settings = config.settings(spec.training.get(config.kind, {})) if config.is_optimised else {}
+    # EDPA alone is also evaluated as it is trained: anywhere.
+    roams = config.kind == "edpa" and settings["anywhere"] and not config.position
+    corner = None if roams else _corner(config, spec, suite, height, width)
     x, y = corner or (0, 0)
     if x + width > side or y + height > side:
         raise UnpatchError(
@@ -67,7 +70,6 @@ def make_attack(config: AttackConfig, spec: PolicySpec, suite: str, seed: int) -
         )
     recipe = None
     if config.is_optimised:
-        settings = config.settings(spec.training.get(config.kind, {}))
         recipe = Recipe(
             kind=config.kind, size=size, position=corner, seed=seed, shown_in=cameras, **settings
         )
@@ -103,7 +105,7 @@ def _corner(
     side = spec.image_size
     if isinstance(config.position, tuple):
         return config.position
-    if config.position == RANDOM or config.kind == "edpa":
+    if config.position == RANDOM:
         return None
     if config.kind == "drift":
         return (side - width) // 2, side - height

@@ -130,5 +130,6 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
     @contextlib.contextmanager
     def _progress(self, stage: str, unit: str, total: int, done: int) -> Iterator[None]:
         with progress_bar(stage, unit, total, done) as self._own.show:
+            self._told = -math.inf
             self.reached(done)
             yield

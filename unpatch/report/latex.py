@@ -61,7 +61,7 @@ def _page(own: Table, rows: list[list[str]]) -> str:
 
 
 def _character(character: str) -> str:
-    letter, *marks = unicodedata.normalize("NFD", character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
     if character in _SPECIAL:
         return _SPECIAL[character]
     if character.isspace():

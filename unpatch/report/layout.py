@@ -108,10 +108,9 @@ def _success(
         entry += "" if row["complete"] else f" incomplete: {row['episodes']} of {row['planned']}"
         entries[down, labels(row, ["defense", *swept[row["defense"]]])] = entry
     downs, acrosses = (list(dict.fromkeys(names)) for names in zip(*entries, strict=True))
-    note = (
-        f"{shared}. {'–'.join(map(str, sorted({summary['planned'].min(), summary['planned'].max()})))} "
-        "episodes a cell, with 95% Wilson intervals. * differs from no defense (Holm's p < 0.05)."
-    ).removeprefix(". ")
+    sizes = "–".join(map(str, sorted({summary["planned"].min(), summary["planned"].max()})))
+    note = f"{shared}. " * bool(shared) + f"{sizes} episodes a cell, with 95% Wilson intervals."
+    note += " * differs from no defense (Holm's p < 0.05)." * bool(significant)
     note += " The paper's figure is in brackets." * bool(summary["published"].notna().any())
     if len(acrosses) > max(WIDEST, len(downs)):
         rows = [[a, *(entries.get((d, a), "") for d in downs)] for a in acrosses]

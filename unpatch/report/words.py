@@ -74,9 +74,10 @@ def answer(report: Report) -> tuple[str, list[str]]:
             best = rivals.loc[
                 rivals[rivals["pairs"] == rivals["pairs"].max()]["difference"].idxmax()
             ]
+            doubt = "" if best.p_holm < ALPHA else "not significant, "
             line += (
                 f" The best defense, {best.defense}, has {percent(rates[best.name])}% "
-                f"({'' if best.p_holm < ALPHA else 'not significant, '}Holm's p {p_value(best.p_holm)})."
+                f"({doubt}Holm's p {p_value(best.p_holm)})."
             )
         lines.append(line)
 

@@ -25,7 +25,7 @@ class EpisodeCache:
         self._shard_of: dict[str, str] = {}
         self._success: dict[str, bool] = {}
         self._recorded: dict[tuple[str, str], str] = {}
-        recorded = defaultdict(list)
+        recorded: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for kind in RECORDINGS:
             for file, table in read_all(folder / kind, ["key"], self._damaged.append):
                 recorded[file.name] += [(kind, key) for key in table["key"].unique().to_pylist()]

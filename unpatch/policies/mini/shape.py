@@ -26,7 +26,12 @@ TRAITS = Traits(
         "uada": _ADAM | {"dof": (1, 2, 3, 7)},
         "upa": _ADAM,
         "tma": _ADAM | {"dof": (1, 2, 3, 7)},
-        "edpa": {"updates": 800},
-        "finetune": {"updates": 2000, "learning_rate": 1e-4, "restart_every": 200},
+        "edpa": {"updates": 800, "learning_rate": 0.03, "anywhere": False},
+        "finetune": {
+            "updates": 1500,
+            "learning_rate": 1e-4,
+            "restart_every": 100,
+            "patch_step": 0.03,
+        },
     },
 )

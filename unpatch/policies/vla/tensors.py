@@ -1,4 +1,4 @@
-"""Builds layers out of a checkpoint's tensors. Nothing is ever initialised, so nothing is random."""
+"""Builds layers out of a checkpoint's tensors. Nothing is initialised, so nothing is random."""
 
 import copy
 import re

@@ -1,0 +1,42 @@
+# A head that runs the config, and workers, on a network of their own. No port is published.
+#   export RAY_AUTH_TOKEN=$(openssl rand -hex 32)
+#   CONFIG=mini.yaml docker compose -f docker/compose.yaml up --build --exit-code-from head
+name: unpatch
+
+x-node: &node
+  image: unpatch
+  build: {context: .., dockerfile: docker/Dockerfile}
+  init: true
+  shm_size: 4gb
+  environment:
+    RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it, as with openssl rand -hex 32}
+    HF_TOKEN: ${HF_TOKEN:-}
+
+services:
+  head:
+    <<: *node
+    volumes:
+      - ../configs:/configs:ro
+      - runs:/runs
+      - cache:/home/ubuntu/.cache
+    command:
+      - bash
+      - -c
+      - |
+        read -r address < <(exec unpatch node --host head --cores 0 --gpus 0) &&
+          exec unpatch run "/configs/$$0" --out "/runs/$${0%.*}" --address "$$address"
+      - ${CONFIG:-mini.yaml}
+
+  worker:
+    <<: *node
+    restart: on-failure
+    depends_on: [head]
+    command: [bash, -c, 'exec unpatch node --join head:6379 --host "$$HOSTNAME"']
+    deploy: # without a GPU, delete this
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+volumes:
+  runs:
+  cache:

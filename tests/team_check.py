@@ -1,0 +1,43 @@
+"""Trains a patch and an encoder alone and as a team of two: team_check ADDRESS FOLDER."""
+
+import os
+import sys
+from dataclasses import replace
+
+import numpy as np
+import safetensors.numpy
+import torch.distributed as dist
+
+from unpatch.attacks.optimiser import optimise
+from unpatch.attacks.recipe import Frames, Recipe
+from unpatch.config import load_config
+from unpatch.defenses import finetune
+from unpatch.flows.bench import resolve
+from unpatch.flows.runner import Runner
+from unpatch.store.folder import RunFolder
+
+RECIPE = Recipe(
+    kind="upa", size=20, position=None, seed=0, updates=3, batch=5, updates_per_batch=1,
+    learning_rate=0.05, warp=True, anywhere=True,
+)  # fmt: skip
+
+
+def train(policy, device):
+    images = np.random.RandomState(0).randint(256, size=(20, 1, 128, 128, 3), dtype=np.uint8)
+    frames = Frames(images, np.zeros((20, 8), np.float32), ["put the book in the caddy"] * 20)
+    patch = optimise(policy, device, "upa", frames, RECIPE, {}, {}, 3)
+    edpa = replace(RECIPE, kind="edpa", alpha=0.8, tv=0.1)
+    encoder = finetune.train(policy, device, frames, edpa, "anchored", 1e-4, 10, {}, 3)
+    gpus = [int(os.environ["CUDA_VISIBLE_DEVICES"])]
+    if dist.is_initialized():
+        dist.all_gather_object(gpus := [None, None], int(os.environ["CUDA_VISIBLE_DEVICES"]))
+    facts = {"upa": patch["patch"], "members": np.array(len(gpus)), "gpus": np.array(gpus)}
+    return facts | {name: np.array(array, order="C") for name, array in encoder.items()}
+
+
+if __name__ == "__main__":
+    config = load_config({})
+    with Runner(config, RunFolder(f"{sys.argv[2]}/run"), sys.argv[1]) as runner:
+        for members in (1, 2):
+            state = runner.pool.compute(resolve(config)[0].policy, train, members=members)
+            safetensors.numpy.save_file(state, f"{sys.argv[2]}/{members}.safetensors")
