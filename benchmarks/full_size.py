@@ -50,5 +50,31 @@ def smolvla(device: str = "cpu", backbone: str = BACKBONE, real_weights: bool = 
     return SmolVLAPolicy(config).to(device).eval()
 
 
+def untrained(kind: str, device: str, parts: Path, tiny: bool) -> Any:
+    """With random weights and a made-up tokenizer, so that nothing is downloaded."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import tiny_vlas
+
+    if tiny:
+        return getattr(tiny_vlas, kind)(parts).policy
+    tokenizer = tiny_vlas.write_tokenizer(parts)
+    if kind == "pi05":
+        dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        config = tiny_vlas.PI05Config(
+            text_tokenizer_name=tokenizer, dtype=dtype, **settings(device)
+        )
+        with torch.device(device):
+            return tiny_vlas.modeling_pi05.PI05Policy(config).eval()
+    text = {"model_type": "llama", "vocab_size": 49280, "hidden_size": 960, "head_dim": 64}
+    text |= {"num_hidden_layers": 32, "intermediate_size": 2560, "rms_norm_eps": 1e-5}
+    text |= {"num_attention_heads": 15, "num_key_value_heads": 5, "pad_token_id": 0}
+    vision = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
+    vision |= {"num_attention_heads": 12, "image_size": 512, "patch_size": 16}
+    sizes = {"text_config": text, "vision_config": vision, "scale_factor": 4, "pad_token_id": 0}
+    tiny_vlas.SmolVLMConfig(**sizes).save_pretrained(parts)
+    with tiny_vlas.tiny_sizes():  # for its stand-in of SmolVLM's processor
+        return smolvla(device, tokenizer, real_weights=False)
+
+
 if __name__ == "__main__":
     save(smolvla(), Path(sys.argv[1]))

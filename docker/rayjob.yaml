@@ -1,4 +1,4 @@
-# Needs KubeRay 1.5.1 or later, the image in a registry, and a secret with the AWS_* variables
+# Needs a KubeRay with authOptions, the image in a registry, and a secret with the AWS_* variables
 # of your S3 and, for gated models, HF_TOKEN. Each retry builds a new cluster and resumes from S3.
 apiVersion: ray.io/v1
 kind: RayJob

@@ -128,8 +128,11 @@ def test_a_data_sets_frames_come_upright_with_their_own_states(tmp_path, kind):
     frames = read_frames(folder, [Task("libero_10", 4), data_sets.TASK], view, 0)
     images, states = (np.concatenate(part) for part in data_sets.demonstrations())
     assert np.array_equal(frames.states, states)
-    inside = np.s_[:, :, 8:64:40, 8:64:40]
-    assert np.abs(frames.images[inside] - images[inside].astype(int)).max() <= 5 * (kind == "video")
+    if kind == "video":  # which is lossy, so lerobot's own reading is the reference
+        theirs = data_sets.LeRobotDataset("test/libero", folder)
+        pairs = [[row[data_sets.AGENT], row[data_sets.WRIST]] for row in theirs]
+        images = (255 * np.array(pairs)).round().transpose(0, 1, 3, 4, 2)
+    assert np.array_equal(frames.images, images)
     assert set(frames.instructions) == {data_sets.TASK.instruction}
     with pytest.raises(UnpatchError, match="no demonstrations of these"):
         read_frames(folder, [Task("libero_goal", 0)], view, 0)

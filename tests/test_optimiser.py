@@ -23,7 +23,8 @@ RECIPE = Recipe(
     learning_rate=0.1, warp=False, anywhere=False, seed=0,
 )  # fmt: skip
 GREY = Frames(np.full((20, 1, 16, 16, 3), 200, np.uint8), np.zeros((20, 8)), ["go"] * 20)
-ENTRIES = [{"kind": kind} for kind in PUBLISHED] + [{"kind": "edpa", "form": "pooled"}]
+ENTRIES = [{"kind": kind} for kind in PUBLISHED if kind != "tma"]
+ENTRIES += [{"kind": "tma", "target": 1}, {"kind": "edpa", "form": "pooled"}]
 
 
 class FollowsColour:
@@ -120,10 +121,10 @@ def test_the_losses_are_the_papers_formulas():
     ]
     given = (tokens, clean, words, torch.tensor([[True, True, False]]))
     assert losses.edpa_terms(*given).tolist() == pytest.approx(
-        [contrast, np.mean(shifts)], rel=1e-4
+        [contrast.item(), np.mean(shifts)], rel=1e-4
     )
     pooled = [cos(p.mean(0), w.mean(0)), (p.mean(0) - q.mean(0)).norm() ** 2]
-    assert losses.pooled_edpa_terms(*given).tolist() == pytest.approx(pooled, rel=1e-4)
+    assert losses.pooled_edpa_terms(*given).tolist() == pytest.approx(np.array(pooled), rel=1e-4)
 
     actions = torch.tensor([[[0.5, -0.2, 0.9]]])
     assert losses.uada_loss(torch.tensor([[[-1.0, 1.0, 0.0]]]), actions, [0, 1]) == 0

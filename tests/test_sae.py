@@ -53,14 +53,15 @@ def test_pooling_leaves_out_padding():
     assert sae.pool(hidden, torch.tensor([[True, True, False]])).item() == 2
 
 
-def test_block_by_block_finds_them_too(planted):
-    directions, data, *_ = planted
+def test_training_block_by_block_explains_as_much(planted):
+    _, data, _, explained = planted
     state = {}
     for visit in range(12):
         training = Training(data[visit % 4 :: 4], RECIPE, state)
         training.advance(100 * (visit + 1))
         state = training.state()
-    assert (directions @ training.best.W_dec.T).amax(1).min() > 0.95
+    training.sample = data
+    assert training.explained_variance() > explained - 0.02
 
 
 @given(

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.stats.contingency_tables import mcnemar as their_mcnemar
@@ -16,6 +16,7 @@ def test_mcnemar(wins, losses):
     assert mcnemar(wins, losses) == pytest.approx(their_mcnemar([[0, wins], [losses, 0]]).pvalue)
 
 
+@settings(max_examples=8)  # statsmodels collects garbage at every call
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=12))
 def test_holm(p):
     assert holm(np.array(p)) == pytest.approx(multipletests(p, method="holm")[1])

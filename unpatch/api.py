@@ -22,8 +22,10 @@ def run(
     """Runs or resumes a config, given as a file or a mapping. Returns one row per cell."""
     from unpatch.config import load_config
     from unpatch.flows import pipeline
+    from unpatch.flows.bench import resolve
 
-    return pipeline.run(load_config(config, overrides), out, until, address).summary
+    checked = load_config(config, overrides)
+    return pipeline.run(checked, resolve(checked), out, until, address).summary
 
 
 def plan(

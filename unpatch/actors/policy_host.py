@@ -96,9 +96,9 @@ class PolicyHost:
         on_cpu = device == "cpu"
         batch_size = spec.batch_size if on_cpu else spec.gpu_batch_size or spec.batch_size
         inference = self._inference = Inference(load(spec, device), device, batch_size)
-        if batch_size > 1 and not inference.rows_are_independent(
-            (len(spec.cameras), spec.image_size, spec.image_size, 3)
-        ):
+        shape = (len(spec.cameras), spec.image_size, spec.image_size, 3)
+        compiled = not on_cpu and spec.compile and inference.accelerate(shape)
+        if batch_size > 1 and not inference.rows_are_independent(shape):
             inference.batch_size = 1  # slower, but results must not depend on who shares a batch
         hardware = (
             torch.backends.cpu.get_cpu_capability() if on_cpu else torch.cuda.get_device_name()
@@ -108,7 +108,7 @@ class PolicyHost:
         profile = (
             f"{device} {hardware}; torch {torch.__version__}; {dtype}; batch {inference.batch_size}"
         )
-        return inference.batch_size, profile
+        return inference.batch_size, profile + "; compiled" * compiled
 
     async def _in_model_thread[T](self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._model_thread.submit(function, *arguments))

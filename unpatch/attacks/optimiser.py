@@ -38,12 +38,12 @@ def optimise(
     """
     tensors = {key: torch.tensor(array, device=device) for key, array in weights.items()}
     with replaced_weights(policy.model, tensors):
-        run = _Run(objective_of(policy, recipe), Batches(frames, recipe, device), name, state)
+        run = Run(objective_of(policy, recipe), Batches(frames, recipe, device), name, state)
         run.advance(until)
         return run.state() | (run.result() if until == recipe.updates else {})
 
 
-class _Run:
+class Run:
     def __init__(self, objective: Objective, batches: Batches, name: str, state: State) -> None:
         self.objective, self.batches, self.recipe = objective, batches, batches.recipe
         self.clean_outputs = _remembered(name)

@@ -82,7 +82,7 @@ def _as_uint8_hwc(array: np.ndarray) -> np.ndarray:
     if array.ndim == 4 and len(array) == 1:
         array = array[0]
     if array.ndim == 2:
-        array = np.dstack([array] * 3)
+        array = array[..., None] if array.dtype == np.uint8 else array[None]
     first, last = (array.ndim == 3 and array.shape[axis] in (1, 3, 4) for axis in (0, -1))
     if not (first or last) or not array.size:
         raise _Unfit(f"its shape is {array.shape}, not (3, height, width) or (height, width, 3)")

@@ -86,9 +86,12 @@ def _run(
     config: Path, overrides: tuple[str, ...], out: str, until: Any, address: str | None
 ) -> Any:
     checked = load(config, overrides)
+    from unpatch.flows.bench import resolve
+
+    benches = resolve(checked)
     from unpatch.flows import pipeline
 
-    return pipeline.run(checked, out, until, address)
+    return pipeline.run(checked, benches, out, until, address)
 
 
 def _add_stage_command(stage: str, description: str) -> None:

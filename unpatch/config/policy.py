@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 from unpatch.config.fields import Choice, Count, Many, Name, Section, folded, suggestion
 
 _LOCAL = {"checkpoint", "batch_size", "per_gpu"}
-_VLA = _LOCAL | {"cameras", "tokenizer", "precision"}
+_VLA = _LOCAL | {"cameras", "tokenizer", "precision", "compile"}
 # The keys that only some kinds take. A user's class takes those of `mini`.
 KEYS_OF_KIND = {
     "mini": _LOCAL,
@@ -46,6 +46,7 @@ class PolicyConfig(Section):
     cameras: Many[Choice[Literal["agent", "wrist"]]] | None = None
     tokenizer: Path | str | None = None
     precision: Choice[Literal["float32", "bfloat16"]] | None = None
+    compile: bool | None = None
     chunk: Annotated[Count, Field(le=1024)] | None = None
     state_in_prompt: bool | None = None
     url: Annotated[str, AfterValidator(_url)] | None = None
@@ -57,7 +58,9 @@ class PolicyConfig(Section):
 
     @property
     def choices(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in _SOME_KINDS - {"batch_size", "per_gpu"}}
+        return {
+            key: getattr(self, key) for key in _SOME_KINDS - {"batch_size", "per_gpu", "compile"}
+        }
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:

@@ -69,7 +69,7 @@ def train(
             attacked = current.output(batches.patched(clean, patch, *places))
         terms = team.mean(current.terms(attacked, tokens.detach(), clean), share)
         scales = current.scales(terms.detach(), scales, age)
-        (gradient,) = torch.autograd.grad(current.loss(terms / scales, patch), patch)
+        (gradient,) = torch.autograd.grad(current.loss(terms / scales, team.shared(patch)), patch)
         team.add_up([gradient])
         patch = (patch.detach() - attack.learning_rate * gradient.sign()).clamp(0, 1)
 

@@ -67,7 +67,7 @@ def _spec(config: Config, policy: PolicyConfig, whole_chunks: bool) -> PolicySpe
         instructions=all_instructions(),
     )
     spec = describe(policy.kind, use=use, **policy.choices)
-    spec = replace(spec, per_gpu=policy.per_gpu or 1)
+    spec = replace(spec, per_gpu=policy.per_gpu or 1, compile=policy.compile is not False)
     if size := policy.batch_size:
         return replace(spec, batch_size=size, gpu_batch_size=size)
     return spec

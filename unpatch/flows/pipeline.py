@@ -11,7 +11,7 @@ from unpatch.actors.cluster import check_address
 from unpatch.config import Config, load_config
 from unpatch.errors import UnpatchError
 from unpatch.flows.attack import patch
-from unpatch.flows.bench import Bench, resolve
+from unpatch.flows.bench import Bench
 from unpatch.flows.cells import evaluation_cells, rows_in
 from unpatch.flows.collect import feature_rollouts, probe_rollouts, sae_rollouts
 from unpatch.flows.feature import feature
@@ -39,11 +39,11 @@ def plan(config: Config, benches: list[Bench], out: Where | None) -> list[Stage]
 
 
 def run(
-    config: Config, out: Where, until: Until = "evaluate", address: str | None = None
+    config: Config, benches: list[Bench], out: Where, until: Until, address: str | None
 ) -> Report:
     if until not in get_args(Until):
         raise UnpatchError(f"until: '{until}' is not one of {', '.join(get_args(Until))}.")
-    benches, folder = resolve(config), RunFolder(out)
+    folder = RunFolder(out)
     if address:
         check_address(address)
     if config.assets or not address:  # a cluster's nodes check their own

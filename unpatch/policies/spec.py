@@ -54,6 +54,7 @@ class PolicySpec(Traits):
     files: tuple[Path, ...] = ()  # that `source` names
     abilities: frozenset[str] = frozenset()  # which optional methods of the protocol it has
     parameters: int = 0
+    compile: bool = True  # on a GPU
     per_gpu: int = 1  # copies that share one
     code: str = ""  # a hash of a user's package, which every node must have
     notes: tuple[str, ...] = ()  # for the report

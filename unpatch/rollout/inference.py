@@ -1,5 +1,6 @@
 """Answers calls from many episodes, under different conditions, in one forward pass."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,6 +15,8 @@ from unpatch.kernels.patch import paste, to_pixels
 from unpatch.kernels.sae import pool
 from unpatch.policies.protocol import Hooks, Observation, Policy
 from unpatch.policies.weights import replaced_weights
+
+ROUNDING = 0.03  # what fusing bfloat16 kernels may change, as a share of the actions
 
 
 class Inference:
@@ -49,17 +52,7 @@ class Inference:
 
     def rows_are_independent(self, frames_shape: tuple[int, ...]) -> bool:
         """Whether a row's result, to the last bit, is the same at every place in a batch."""
-        rng = np.random.default_rng(0)
-        calls = [
-            Call(
-                frames=rng.integers(256, size=frames_shape, dtype=np.uint8),
-                state=rng.normal(0, 0.1, 8).astype(np.float32),
-                instruction="put the bowl on the plate" + " and stop" * (row % 3),
-                noise_seed=row,
-                wants_activations=True,
-            )
-            for row in range(self.batch_size)
-        ]
+        calls = self._trial_calls(frames_shape)
         straight = self.answer(calls)
         moved = [*self.answer(calls[:1]), *self.answer(calls[1:])]
         return all(
@@ -67,6 +60,36 @@ class Inference:
             for one, other in zip(straight, moved, strict=True)
             for part in ("actions", "activations")
         )
+
+    def accelerate(self, frames_shape: tuple[int, ...]) -> bool:
+        """Turns the policy's fast path on, if it has one that works here and agrees with its twin."""
+        if not (accelerate := getattr(self.policy, "accelerate", None)):
+            return False
+        batches = [self._trial_calls(frames_shape, seed) for seed in range(2)]
+
+        def actions() -> np.ndarray:
+            return np.array([reply.actions for calls in batches for reply in self.answer(calls)])
+
+        eager, agrees = actions(), False
+        with contextlib.suppress(RuntimeError, OSError):  # a node may lack a compiler, say
+            accelerate(True)
+            agrees = np.linalg.norm(actions() - eager) <= ROUNDING * np.linalg.norm(eager)
+        if not agrees:
+            accelerate(False)
+        return bool(agrees)
+
+    def _trial_calls(self, frames_shape: tuple[int, ...], seed: int = 0) -> list[Call]:
+        rng = np.random.default_rng(seed)
+        return [
+            Call(
+                frames=rng.integers(256, size=frames_shape, dtype=np.uint8),
+                state=rng.normal(0, 0.1, 8).astype(np.float32),
+                instruction="put the bowl on the plate" + " and stop" * (row % 3),
+                noise_seed=row + seed,
+                wants_activations=True,
+            )
+            for row in range(self.batch_size)
+        ]
 
     def _forward(self, calls: list[Call]) -> list[Reply]:
         rows = calls + calls[-1:] * (self.batch_size - len(calls))

@@ -63,6 +63,10 @@ def renderer_name() -> str:
     return GL.glGetString(GL.GL_RENDERER).decode()
 
 
+def is_software() -> bool:
+    return renderer_name().startswith("llvmpipe")
+
+
 @functools.cache
 def _context() -> Any:
     try:

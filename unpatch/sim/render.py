@@ -6,6 +6,7 @@ import mujoco
 import numpy as np
 
 from unpatch.sim import gl
+from unpatch.sim.culling import Culler, can_cull
 from unpatch.sim.draft import simplify
 from unpatch.sim.scene import Scene
 from unpatch.sim.view import CAMERAS, upright
@@ -14,7 +15,8 @@ from unpatch.sim.view import CAMERAS, upright
 class Renderer:
     """Pixel for pixel stock LIBERO's frames or, as a draft, much cheaper and coarser ones."""
 
-    def __init__(self, scene: Scene, size: int, draft: bool = False) -> None:
+    def __init__(self, scene: Scene, size: int, draft: bool = False, plain: bool = False) -> None:
+        """A `plain` one leaves every triangle to GL, as a GPU's always does."""
         self._scene, self._size = scene, size
         self._data = mujoco.MjData(scene.model)
         self._viewport = mujoco.MjrRect(0, 0, size, size)
@@ -31,8 +33,20 @@ class Renderer:
             simplify(uploaded)
             self._geoms.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = 0
             self._geoms.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = 0
+        if not scene.model.light_castshadow.any():
+            uploaded.vis.quality.shadowsize = 0
+        faces = uploaded.mesh_facenum.copy()
+        uploaded.mesh_facenum[:] = 0  # a culler uploads just those that show
         gl.make_current()
         self._context = mujoco.MjrContext(uploaded, mujoco.mjtFontScale.mjFONTSCALE_150)
+        self._culls = (
+            not (draft or plain) and gl.is_software() and can_cull(uploaded, self._context)
+        )
+        self._culler: Culler | None = None
+        if not self._culls:
+            uploaded.mesh_facenum[:] = faces
+            for mesh in range(uploaded.nmesh):
+                mujoco.mjr_uploadMesh(uploaded, self._context, mesh)
 
     def render(self, snapshot: np.ndarray, camera: str = "agent") -> np.ndarray:
         """A (size, size, 3) uint8 frame."""
@@ -45,10 +59,16 @@ class Renderer:
         )
         gl.make_current()
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
+        if not self._culls:
+            return upright(self._draw())
+        self._culler = self._culler or Culler(model, self._geoms, self._context, self._size)
+        return upright(self._culler.draw(self._data, self._camera.fixedcamid, self._draw))
+
+    def _draw(self) -> np.ndarray:
         mujoco.mjr_render(self._viewport, self._geoms, self._context)
         frame = np.empty((self._size, self._size, 3), np.uint8)
         mujoco.mjr_readPixels(frame, None, self._viewport, self._context)
-        return upright(frame)
+        return frame
 
     def close(self) -> None:
         gl.make_current()

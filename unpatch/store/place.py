@@ -5,6 +5,7 @@ import posixpath
 import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import quote
 
 import pyarrow as pa
 from pyarrow import fs
@@ -24,8 +25,7 @@ class Place:
             return where
         scheme, _, rest = os.fspath(where).partition(":/")
         if scheme.lower() == "s3" and rest.strip("/"):  # a `Path` will have eaten one slash
-            system, path = fs.FileSystem.from_uri(f"s3://{rest.strip('/')}")
-            return cls(system, path)
+            return cls(fs.FileSystem.from_uri(f"s3://{quote(rest.strip('/'))}")[0], rest.strip("/"))
         if rest.startswith("/") and scheme.isalnum():
             raise UnpatchError(f"{where}: a run folder is a local path, or s3://BUCKET/FOLDER.")
         return cls(fs.LocalFileSystem(), str(Path(where).expanduser().absolute()))

@@ -29,7 +29,7 @@ TRAITS = Traits(
         "edpa": {"updates": 800, "learning_rate": 0.03, "anywhere": False},
         "finetune": {
             "updates": 1500,
-            "learning_rate": 1e-4,
+            "learning_rate": 2e-3,
             "restart_every": 100,
             "patch_step": 0.03,
         },

@@ -1,16 +1,19 @@
 """A flow-matching VLA behind the policy protocol."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from unpatch.policies.protocol import Hooks, Observation
+from unpatch.policies.vla.acceleration import Replayed, compile_for_inference
 from unpatch.policies.vla.blueprint import ACTION_SIZE, Blueprint, Scale
+from unpatch.policies.vla.decoder import Block
 from unpatch.policies.vla.models import MODELS, Context, FlowModel, Prefix
 from unpatch.policies.vla.prompts import Prompter
 from unpatch.policies.vla.tensors import Tensors
+from unpatch.policies.vla.vision import VisionBlock
 
 
 class FlowPolicy:
@@ -31,15 +34,28 @@ class FlowPolicy:
         )
         self._steps = torch.arange(blueprint.sampling.steps, device=device)[:, None]
         self._black_tokens: dict[tuple[int, int], Tensor] = {}
+        self._flow: Callable[[Context, Tensor], Tensor] = self._integrate
 
     def act(self, observation: Observation, hooks: Hooks) -> Tensor:
         noisy = self.noise(observation.noise_seeds)
         if self.model.causal:  # so actions that will not be taken need not be made
             noisy = noisy[:, : self._blueprint.use.executed]
-        context = self.read(observation, noisy.shape[1], hooks)
+        noisy = self._flow(self.read(observation, noisy.shape[1], hooks), noisy)
+        return self._actions.restored(noisy[..., :ACTION_SIZE])
+
+    def accelerate(self, on: bool) -> None:
+        """For a GPU, and calls of one shape. Results change by rounding."""
+        self._flow = Replayed(self._integrate) if on else self._integrate
+        for block in self.model.modules():
+            if isinstance(block, Block | VisionBlock):
+                vars(block).pop("forward", None)
+                if on:
+                    compile_for_inference(block)
+
+    def _integrate(self, context: Context, noisy: Tensor) -> Tensor:
         for step in self._steps:
             noisy = noisy - self.model.velocity(context, noisy, step) / len(self._steps)
-        return self._actions.restored(noisy[..., :ACTION_SIZE])
+        return noisy
 
     def estimate(self, observation: Observation, hooks: Hooks) -> Tensor:
         """The whole flow in one step."""

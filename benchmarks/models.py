@@ -1,0 +1,223 @@
+"""Policy calls, patch updates and SAE steps at full size. They need neither Ray nor the simulator."""
+
+import copy
+import inspect
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import full_size
+import numpy as np
+import torch
+import torch.nn.functional as F
+from timing import in_turns, show
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from unpatch.attacks.batches import Batches
+from unpatch.attacks.objectives import objective_of
+from unpatch.attacks.optimiser import Run
+from unpatch.attacks.recipe import Frames, Recipe
+from unpatch.config.attack import PUBLISHED
+from unpatch.episode import Call, Protection
+from unpatch.kernels import linear, losses, sae_training
+from unpatch.kernels.patch import paste, random_warps, to_pixels
+from unpatch.policies.catalog import describe, load
+from unpatch.policies.spec import Use
+from unpatch.rollout.inference import Inference
+
+INSTRUCTION = "put both the alphabet soup and the tomato sauce in the basket"
+DEFENSE = Protection("suppression", ("feature", "probe"), "gated", 1.0, 0.0)
+
+
+def synchronised(work):
+    def timed():
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+
+    return timed
+
+
+def race(arguments, *works):
+    return in_turns(list(map(synchronised, works)), arguments.rounds)
+
+
+def frames_of(count):
+    images = np.random.RandomState(0).randint(256, size=(count, 2, 256, 256, 3), dtype=np.uint8)
+    return Frames(images, np.zeros((count, 8), np.float32), [INSTRUCTION] * count)
+
+
+def both(kind, arguments, folder):
+    """The same random weights in lerobot's class and in ours: float32 on a CPU, else bfloat16."""
+    device, on_cpu = arguments.device, arguments.device == "cpu"
+    stock = full_size.untrained(kind, device, folder / "parts", arguments.tiny)
+    stock = stock.float() if on_cpu else stock
+    before, _ = full_size.save(stock, folder / kind)
+    use = Use(executed=10, instructions=(INSTRUCTION,))
+    spec = describe(kind, folder / kind, use, precision="float32" if on_cpu else "bfloat16")
+
+    def batch_of(images):
+        state = torch.zeros(len(images), 8)
+        cameras = dict(zip(full_size.CAMERAS, images.unbind(1), strict=True))
+        return before(cameras | {"observation.state": state, "task": [INSTRUCTION] * len(images)})
+
+    def narrow():
+        return torch.autocast(device, torch.bfloat16, enabled=not on_cpu)
+
+    theirs = SimpleNamespace(policy=stock, batch_of=batch_of, narrow=narrow)
+    return theirs, spec, load(spec, device)
+
+
+def defended(policy, spec, device, size):
+    inference, square = Inference(policy, device, size), np.eye(spec.width, dtype=np.float32)
+    sae = {"b_pre": square[0], "W_enc": square, "W_dec": square, "k": spec.sae_k}
+    inference.add_artefact("feature", sae | {"layer": 1, "index": 0})
+    inference.add_artefact("probe", {"weight": np.ones(spec.width), "bias": 0.0, "layer": 0})
+    frames = frames_of(size)
+    calls = [Call(f, frames.states[0], INSTRUCTION, 0, protection=DEFENSE) for f in frames.images]
+    return inference, calls
+
+
+def calls(kind, theirs, spec, policy, arguments):
+    device, on_cpu = arguments.device, arguments.device == "cpu"
+    size = spec.batch_size if on_cpu else spec.gpu_batch_size
+    inference, questions = defended(policy, spec, device, size)
+    with (
+        mock.patch.object(linear, "_HAS_AVX", False),
+        sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
+        inference.answer(questions)
+    if not on_cpu:
+        print("Accelerated:", inference.accelerate(questions[0].frames.shape))
+
+    def stock_call(size):
+        images = torch.from_numpy(frames_of(size).images)
+
+        def call():
+            with torch.inference_mode(), theirs.narrow():
+                theirs.policy.predict_action_chunk(theirs.batch_of(to_pixels(images))).cpu()
+
+        return call
+
+    sizes = (1,) if on_cpu else (1, 8, 16, 32, 64)
+    own, *others = race(arguments, lambda: inference.answer(questions), *map(stock_call, sizes))
+    best, best_size = min((took / n, n) for took, n in zip(others, sizes, strict=True))
+    show(f"A defended {kind} call", own / size, f"lerobot at batch {best_size}", best)
+    if arguments.compiled_peer:
+        model = theirs.policy.model
+        compiled = torch.compile(model.sample_actions, mode=theirs.policy.config.compile_mode)
+        with mock.patch.object(model, "sample_actions", compiled):
+            race(arguments, stock_call(best_size))
+            (took,) = race(arguments, stock_call(best_size))
+        show(f"A defended {kind} call", own / size, "lerobot compiled", took / best_size)
+
+    square = torch.randn((2048 if on_cpu else 8192,) * 2, device=device, dtype=policy.precision)
+    (product,) = race(arguments, lambda: linear.linear(square, square))
+    limit = counter.get_total_flops() / (2 * len(square) ** 3) * product
+    show(f"A defended {kind} call", own / size, "its arithmetic at peak rate", limit / size)
+
+    # Too small to show in a whole call's noise, so it is timed with the model taken away.
+    hidden = torch.randn(size, 600 if kind == "pi05" else 160, spec.width, device=device)
+
+    def act(observation, hooks):
+        for layer in range(spec.editable_layers):
+            hooks.residual(layer, hidden, torch.ones_like(hidden[..., 0], dtype=torch.bool))
+        return hidden[:, :10, :7]
+
+    hollow, _ = defended(SimpleNamespace(model=torch.nn.Module(), act=act), spec, device, size)
+    plain = [replace(call, protection=None) for call in questions]
+    on, off = in_turns([lambda: hollow.answer(questions), lambda: hollow.answer(plain)], 50)
+    print(f"Probe, gate and edit: {(on - off) / own:.2%} of a call", flush=True)
+
+
+def stock_update(kind, theirs, recipe, device):
+    """lerobot's model in a plain loop, which warps image by image."""
+    stock, model = theirs.policy, theirs.policy.model
+    clean = to_pixels(torch.from_numpy(frames_of(recipe.batch).images).to(device))
+    patch = torch.rand(3, recipe.size, recipe.size, device=device, requires_grad=True)
+    optimiser, random = torch.optim.Adam([patch]), torch.Generator()
+    parts = getattr(model, "vlm_with_expert", None) or model.paligemma_with_expert
+    one_step = copy.copy(stock.config)
+    one_step.num_steps = one_step.num_inference_steps = 1
+
+    def actions(images):
+        # lerobot samples under no_grad.
+        sample = inspect.unwrap(type(model).sample_actions).__get__(model)
+        with mock.patch.multiple(model, sample_actions=sample, config=one_step):
+            return inspect.unwrap(type(stock).predict_action_chunk)(stock, theirs.batch_of(images))
+
+    def tokens(images):
+        side = (
+            getattr(stock.config, "resize_imgs_with_padding", None) or stock.config.image_resolution
+        )
+        pixels = F.interpolate(images.flatten(0, 1), tuple(side), mode="bilinear")
+        return parts.embed_image(2 * pixels - 1).float().unflatten(0, images.shape[:2])
+
+    with torch.no_grad(), theirs.narrow():
+        clean_actions = actions(clean) if kind == "uada" else None
+
+    def update():
+        places = torch.randint(256 - recipe.size, (len(clean), 1, 2), generator=random)
+        warps = (random_warps(1, random) if recipe.warp else None for _ in clean)
+        images = torch.cat(
+            [paste(i[None], patch, *how) for i, *how in zip(clean, places, warps, strict=True)]
+        )
+        with theirs.narrow():
+            if kind == "uada":
+                loss = losses.uada_loss(actions(images), clean_actions, [0])
+            else:
+                with torch.no_grad():
+                    ids = theirs.batch_of(clean)["observation.language.tokens"]
+                    reference, words = tokens(clean), parts.embed_language_tokens(ids).float()
+                loss = -losses.edpa_terms(tokens(images), reference, words, ids >= 0).sum()
+        (patch.grad,) = torch.autograd.grad(loss, patch)
+        optimiser.step()
+
+    return update
+
+
+def patches(model_kind, theirs, policy, arguments):
+    for kind in ("uada", "edpa"):
+        settings = PUBLISHED[kind] | ({"batch": 1} if arguments.device == "cpu" else {})
+        recipe = Recipe(
+            kind=kind, size=57, position=None, seed=0, **settings | {"updates_per_batch": 1}
+        )
+        batches = Batches(frames_of(recipe.batch + 1), recipe, arguments.device)
+        run = Run(objective_of(policy, recipe), batches, f"{model_kind} {kind}", {})
+        stock = stock_update(kind, theirs, recipe, arguments.device)
+        own, plain = race(arguments, lambda run=run: run.advance(run.update + 1), stock)
+        show(f"A {kind} update on {model_kind}, batch {recipe.batch}", own, "a plain loop", plain)
+
+
+def saes(arguments):
+    """π0.5's size in the paper. Every layer costs the same."""
+    data = torch.randn(4096, 64 if arguments.tiny else 2048, device=arguments.device)
+    for share in (0, 0.5):
+
+        def steps(loss, share=share):
+            training = sae_training.Training(data, sae_training.Recipe(12, 6677, 4096, 1e-4, 0), {})
+
+            def step():
+                training.tensors["idle_steps"][: int(share * data.shape[1])] = 1000
+                with mock.patch.object(sae_training, "sparse_loss", loss):
+                    training.advance(training.step + 1)
+
+            return step
+
+        own, dense = race(
+            arguments, steps(sae_training.sparse_loss), steps(sae_training.dense_loss)
+        )
+        show(f"An SAE step with {share:.0%} of features dead", own, "dense", dense)
+
+
+def main(arguments):
+    for kind in arguments.models or ["smolvla"] + ["pi05"] * (arguments.device != "cpu"):
+        with tempfile.TemporaryDirectory() as folder:
+            theirs, spec, policy = both(kind, arguments, Path(folder))
+            calls(kind, theirs, spec, policy, arguments)
+            patches(kind, theirs, policy, arguments)
+    saes(arguments)

@@ -1,0 +1,112 @@
+"""The driver at scale, with stand-in episodes, and a simulator's memory over many real ones."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import psutil
+from timing import FOLDER, UNPATCH
+
+import unpatch
+from unpatch.episode import Episode, Outcome, Reply
+
+SWEEP = """
+attacks: [noise, white, black, gripper]
+exposures: [1, 2, 3, 4, 5, 6, 7, 10, persistent]
+defenses: none
+seed: {seeds}
+"""
+
+
+class StandIn:
+    """A simulator actor whose episodes take no time. Their floats are random, so do not compress."""
+
+    def prepare(self, *_):
+        self.steps, random = int(os.environ["STAND_IN_STEPS"]), np.random.default_rng()
+        self.states, self.actions = (
+            random.random((10**5, 70)),
+            random.random((10**6, 7), np.float32),
+        )
+        return "stand-in"
+
+    def advance(self, policy, group, new):
+        return [self.outcome(episode) for episode in new]
+
+    def outcome(self, episode):
+        at, calls = int(episode.key[:4], 16), self.steps // 5
+        flags = [False] * 104  # what reports read is always a whole episode's
+        return Outcome(
+            episode.key, at % 2 == 0, "", self.actions[at * 10 :][: self.steps], list(range(calls)),
+            self.states[at:][:calls], self.states[at:][:calls, :8].astype(np.float32),
+            flags, [None] * calls, flags,
+        )  # fmt: skip
+
+
+def fill(config, out, steps):
+    variables = {"STAND_IN_STEPS": str(steps), "PYTHONPATH": str(FOLDER)}
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch("unpatch.actors.dispatcher.SimulatorHost", StandIn),
+    ):
+        started = time.perf_counter()
+        count = unpatch.run(config, out)["episodes"].sum()
+    took, files = time.perf_counter() - started, [p for p in out.rglob("*") if p.is_file()]
+    size = sum(file.stat().st_size for file in files) / 1e9
+    print(
+        f"{count} episodes of {steps} steps: {count / took:.0f} a second, {len(files)} files, {size:.2f} GB",
+        flush=True,
+    )
+
+
+def measured(*words):
+    started = time.perf_counter()
+    # Through a fresh process: a child's peak starts at its parent's size.
+    peak = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=-3);"
+    peak += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    kilobytes = int(subprocess.check_output([sys.executable, "-c", peak, UNPATCH, *words]))
+    print(
+        f"  {words[0]}: {time.perf_counter() - started:.1f} s, {kilobytes / 1e6:.2f} GB", flush=True
+    )
+
+
+def driver(arguments):
+    for seeds, steps in ((1, 300), (10, 5)):
+        with tempfile.TemporaryDirectory() as folder:
+            config, out = Path(folder, "config.yaml"), Path(folder, "run")
+            config.write_text(SWEEP.format(seeds=list(range(seeds))))
+            fill(config, out, steps)
+            measured("plan", config, "--out", out)
+            measured("status", out)
+            measured("run", config, "--out", out)
+            (out / "report/index.html").unlink()
+            measured("report", out)
+
+
+def memory(arguments):
+    """1,000 short episodes with both cameras, changing task every 40."""
+    from unpatch.actors.simulator_host import SimulatorHost
+    from unpatch.config import load_config
+    from unpatch.flows.bench import resolve
+
+    (bench,), host = resolve(load_config({"policy": "cheap_policy:Cheap"})), SimulatorHost()
+    rig, starts = replace(bench.rig, step_limit=5), bench.starts("eval", 40)
+    for number, task in zip(range(1, 26), itertools.cycle(bench.tasks), strict=False):
+        for start in (start for _, start in starts if start.task == task):
+            steps = host._rollout(Episode(rig, start))
+            next(steps)
+            try:
+                steps.send(Reply(np.zeros((5, 7), np.float32)))
+            except StopIteration:
+                continue
+        if number % 10 == 5:  # when the same scenes are loaded
+            print(
+                f"After {40 * number} episodes: {psutil.Process().memory_info().rss / 1e9:.2f} GB",
+                flush=True,
+            )
