@@ -1,4 +1,4 @@
-"""Policy calls, patch updates and SAE steps at full size. They need neither Ray nor the simulator."""
+"""Policy calls, patch updates and SAE steps at full size, without Ray or the simulator."""
 
 import copy
 import inspect

@@ -26,7 +26,7 @@ seed: {seeds}
 
 
 class StandIn:
-    """A simulator actor whose episodes take no time. Their floats are random, so do not compress."""
+    """A simulator actor whose episodes take no time. Random floats do not compress."""
 
     def prepare(self, *_):
         self.steps, random = int(os.environ["STAND_IN_STEPS"]), np.random.default_rng()
@@ -59,10 +59,8 @@ def fill(config, out, steps):
         count = unpatch.run(config, out)["episodes"].sum()
     took, files = time.perf_counter() - started, [p for p in out.rglob("*") if p.is_file()]
     size = sum(file.stat().st_size for file in files) / 1e9
-    print(
-        f"{count} episodes of {steps} steps: {count / took:.0f} a second, {len(files)} files, {size:.2f} GB",
-        flush=True,
-    )
+    stored = f"{len(files)} files, {size:.2f} GB"
+    print(f"{count} episodes of {steps} steps: {count / took:.0f} a second, {stored}", flush=True)
 
 
 def measured(*words):

@@ -17,7 +17,7 @@ def seconds(work, *arguments):
 
 
 def in_turns(works, rounds):
-    """Median seconds of each, after one call to warm up. Turns spread the machine's moods evenly."""
+    """Median seconds of each, after one call to warm up. Turns spread any noise evenly."""
     times = [[seconds(work) for work in works] for _ in range(1 + rounds)]
     return [statistics.median(own[1:]) for own in zip(*times, strict=True)]
 

@@ -51,8 +51,8 @@ experiments:
     defenses: [none, gated, random 1, random 2, random 3]
     episodes_per_task: 4
   edpa clean: {attacks: edpa, exposures: benign, defenses: [none, finetune]}
-  edpa: {attacks: [noise, uada, upa, edpa, edpa afresh], exposures: persistent, defenses: [none, finetune]}
-  other attacks: {attacks: [tma, drift, edpa pooled], exposures: persistent, defenses: none, episodes_per_task: 3}
+  edpa: {attacks: [noise, uada, edpa, edpa afresh], exposures: persistent, defenses: [none, finetune]}
+  other attacks: {attacks: [upa, tma, drift, edpa pooled], exposures: persistent, defenses: none, episodes_per_task: 3}
 
 sae: {rollouts_per_task: 5, steps: 3000, batch: 512, learning_rate: 1e-3}
 feature: {rollouts_per_task: 2}

@@ -62,7 +62,7 @@ class Inference:
         )
 
     def accelerate(self, frames_shape: tuple[int, ...]) -> bool:
-        """Turns the policy's fast path on, if it has one that works here and agrees with its twin."""
+        """Turns the policy's fast path on, if it has one and it gives the same actions here."""
         if not (accelerate := getattr(self.policy, "accelerate", None)):
             return False
         batches = [self._trial_calls(frames_shape, seed) for seed in range(2)]

@@ -156,7 +156,7 @@ class CrossBlock(Block):
     def _queries_and_memory(
         self, heads: Tensor, layout: Layout, earlier: Memory | None
     ) -> tuple[Tensor, Memory]:
-        assert earlier
+        assert earlier is not None
         return layout.rotate(heads), earlier
 
 
