@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 import json
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -39,7 +39,7 @@ class _Keyed:
 
     @functools.cached_property
     def text(self: Any) -> str:
-        return json.dumps({f.name: getattr(self, f.name) for f in fields(self)}, sort_keys=True)
+        return json.dumps({name: getattr(self, name) for name in sorted(self.__match_args__)})
 
 
 @dataclass(frozen=True)

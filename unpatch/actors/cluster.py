@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_AUTH_MODE": "token",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it takes SIGTERM for a crash
 }
 _PRIVATE_TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, on Linux too
@@ -81,15 +83,17 @@ def run_node(
             dashboard_agent_listen_port=0,
             temp_dir=folder,
         )
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         with _explaining_refusal(head):
             node = Node(parameters, head=not head)
         try:
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's waits 30 s for a head that is gone
             up(node.address)
             while not (dead := node.dead_processes()):
                 time.sleep(1)
             raise UnpatchError(f"This node's {dead[0][0]} has ended. Is the head still there?")
         finally:
-            node.kill_all_processes(check_alive=False, allow_graceful=False)
+            node.kill_all_processes(check_alive=False, allow_graceful=True)
 
 
 @contextlib.contextmanager

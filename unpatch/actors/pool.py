@@ -64,9 +64,13 @@ class Pool:
         """`function(policy, device, *arguments)`, run beside the model on up to `members` GPUs."""
         return self._call("compute", spec, function, arguments, members)
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Fails every call, at once."""
         with contextlib.suppress(futures.InvalidStateError):
             self._closing.set_result(None)
+        self._end(futures.CancelledError())
+
+    def join(self) -> None:
         self._thread.join()
 
     def _call(self, method: str, *arguments: Any) -> Any:
@@ -88,7 +92,7 @@ class Pool:
             self._end(error)
 
     def _end(self, why: BaseException) -> None:
-        if not self._ended.done():
+        with contextlib.suppress(futures.InvalidStateError):
             self._ended.set_exception(why)
 
     async def _dispatch(self) -> None:
@@ -101,4 +105,5 @@ class Pool:
         watching = asyncio.create_task(dispatcher.watch())
         closing = asyncio.shield(asyncio.wrap_future(self._closing))
         await asyncio.wait([watching, closing], return_when=asyncio.FIRST_COMPLETED)
-        self._end((watching.done() and watching.exception()) or futures.CancelledError())
+        if watching.done() and (error := watching.exception()):
+            self._end(error)

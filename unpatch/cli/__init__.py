@@ -1,5 +1,6 @@
 """The `unpatch` command. Each command imports what it needs, so that help and errors are quick."""
 
+import gc
 import signal
 import sys
 
@@ -18,6 +19,7 @@ def main() -> None:
         raise KeyboardInterrupt
 
     signal.signal(signal.SIGTERM, stop)
+    gc.set_threshold(200_000)  # a sweep is millions of small objects, and none of them garbage
     try:
         app()
     except (UnpatchError, OSError) as error:

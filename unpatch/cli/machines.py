@@ -1,5 +1,6 @@
 """Commands that check and prepare machines, and join them into a cluster."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -62,4 +63,5 @@ def node(
     from unpatch.actors.cluster import run_node
 
     cores = len(os.sched_getaffinity(0)) if cores is None else cores
-    run_node(join, host, port, cores, gpus, lambda address: print(address, flush=True))
+    with contextlib.suppress(KeyboardInterrupt):  # which is how it is meant to end
+        run_node(join, host, port, cores, gpus, lambda address: print(address, flush=True))

@@ -1,5 +1,6 @@
 """An entry of `attacks` made concrete for one policy, suite and seed."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,8 +38,12 @@ class Attack:
         corner = self.corner or start.random_corner(self.side, *self.shape)
         if name == PERSISTENT:
             return Exposure(patch, corner, ((0, step_limit),))
-        seed = start.seed_for("intervals", int(name))
-        return Exposure(patch, corner, draw_intervals(int(name), step_limit, seed))
+        return Exposure(patch, corner, _intervals(start, int(name), step_limit))
+
+
+@functools.lru_cache(maxsize=2**16)  # every attack and policy has the same
+def _intervals(start: Start, count: int, step_limit: int) -> tuple[tuple[int, int], ...]:
+    return draw_intervals(count, step_limit, start.seed_for("intervals", count))
 
 
 def usual_size(spec: PolicySpec, paper_size: int = PAPER_PATCH) -> int:

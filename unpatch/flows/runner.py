@@ -40,9 +40,12 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
 
     def __exit__(self, *_: object) -> None:
         if self._pool:
-            self._pool.close()
-            self.ledger.enter(self._pool.results(0))
-            self.ledger.write()
+            self._pool.stop()
+            try:  # first, since a scheduler that has said SIGTERM will not wait for Ray
+                self.ledger.enter(self._pool.results(0))
+                self.ledger.write()
+            finally:
+                self._pool.join()
 
     @property
     def pool(self) -> Pool:
@@ -87,6 +90,7 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
                 self.reached(total - ticket.awaited - ticket.given_up)
             self.ledger.write()  # waits, if another stage is writing these episodes
             self._check()
+            self.reached(total - ticket.given_up)
         if ticket.given_up and rows[0].cell.split != "eval":
             raise self.incompleteness()
         return not ticket.given_up
@@ -120,7 +124,7 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
         """Ends all stages. Returns the first error, since the others only follow from it."""
         self._failure = self._failure or error
         if self._pool:
-            self._pool.close()
+            self._pool.stop()
         return self._failure
 
     def _check(self) -> None:
