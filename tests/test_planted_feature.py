@@ -114,3 +114,14 @@ def test_the_tuned_defense_is_served(run):
     assert patched["actions"].any()  # undefended, it would freeze
     with pytest.raises(unpatch.UnpatchError, match="not ready"):
         serve(str(run[0]), ["probe.layer=1"], {}, "127.0.0.1", 0)
+
+
+def test_a_defense_from_another_run_is_not_fitted_again(run, tmp_path):
+    borrowed = {"from": run[0], "fit_on": "white"}
+    config = CONFIG | {"attacks": {"name": "wider", "kind": "white", "size": 5}, "seed": 1}
+    config |= {"defenses": borrowed, "exposures": "persistent", "episodes_per_task": 1}
+    assert unpatch.plan(config)["name"].tolist() == ["evaluate"]
+    (cell,) = unpatch.run(config, tmp_path).itertuples()
+    assert (cell.strength, cell.success_rate) == (run[2]["tuning"]["strength"], 1)
+    with pytest.raises(unpatch.UnpatchError, match="no policy with the weights of mini"):
+        unpatch.plan({"defenses": borrowed})

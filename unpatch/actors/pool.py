@@ -44,7 +44,7 @@ class Pool:
 
     def results(self, timeout: float) -> list[Outcome | Crash]:
         """All that have come, waiting for the first. A crash is an episode that was given up."""
-        results = []
+        results: list[Outcome | Crash] = []
         with contextlib.suppress(queue.Empty):
             while True:
                 results.append(self._results.get(timeout=0 if results else timeout))

@@ -1,6 +1,5 @@
 """The one loop that optimises every kind of patch."""
 
-import functools
 import math
 from dataclasses import replace
 
@@ -20,6 +19,7 @@ WARM_UP_SHARE = 0.01
 FRAMES_FOR_A_FIGURE = 64  # where validation chooses nothing
 MOST_REMEMBERED_BYTES = 2**32
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_clean_outputs: dict[str, dict[int, Tensor]] = {}  # by run, and by a group's first frame
 
 
 def optimise(
@@ -40,7 +40,10 @@ def optimise(
     with replaced_weights(policy.model, tensors):
         run = Run(objective_of(policy, recipe), Batches(frames, recipe, device), name, state)
         run.advance(until)
-        return run.state() | (run.result() if until == recipe.updates else {})
+        if until < recipe.updates:
+            return run.state()
+        _clean_outputs.pop(name)
+        return run.state() | run.result()
 
 
 class Run:
@@ -156,9 +159,13 @@ class Run:
         return torch.stack([of(row) for row in rows.tolist()])
 
 
-@functools.lru_cache(maxsize=2)
 def _remembered(name: str) -> dict[int, Tensor]:
-    return {}
+    """Runs take turns on a policy, so each keeps its own until they crowd the device."""
+    own = _clean_outputs.pop(name, {})
+    others = (tensor.nbytes for kept in _clean_outputs.values() for tensor in kept.values())
+    if sum(others) > MOST_REMEMBERED_BYTES:
+        _clean_outputs.clear()
+    return _clean_outputs.setdefault(name, own)
 
 
 def _learning_rate(recipe: Recipe, batch_number: int) -> float:

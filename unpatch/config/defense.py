@@ -60,7 +60,10 @@ FINETUNING = {
 _KEYS_OF_KIND = {
     "none": set(),
     "finetune": {"size", "frames", "rollouts_per_task", *FINETUNING},
-} | {kind: {"fit_on", "feature", "tuned_for", "strength", "threshold"} for kind in SUPPRESSING}
+} | {
+    kind: {"fit_on", "source", "feature", "tuned_for", "strength", "threshold"}
+    for kind in SUPPRESSING
+}
 
 
 class DefenseConfig(Section):
@@ -68,6 +71,7 @@ class DefenseConfig(Section):
     name: Name | None = None
 
     fit_on: Name | None = None
+    source: Path | str | None = Field(None, alias="from")  # a string is in S3
     feature: Choice[Literal["best", "random"]] = "best"
     tuned_for: Choice[Literal["own", "best"]] = "own"
     strength: Strengths | None = None
@@ -102,5 +106,6 @@ class DefenseConfig(Section):
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         if given := sorted(self.model_fields_set - {"kind", "name"} - _KEYS_OF_KIND[self.kind]):
-            raise ValueError(f"'{given[0]}' has no effect on the defense '{self.label}'")
+            key = type(self).model_fields[given[0]].alias or given[0]
+            raise ValueError(f"'{key}' has no effect on the defense '{self.label}'")
         return self

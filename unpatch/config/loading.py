@@ -18,7 +18,7 @@ DEMO = Path(__file__).with_name("demo.yaml")
 LARGEST_FILE = 2**20
 MOST_VALUES = 100_000  # YAML's aliases let a small file stand for a huge one
 _HUB_KEYS = ("checkpoint", "tokenizer")
-_PATH_KEYS = ("file", "wrist_file", "frames", "assets", *_HUB_KEYS)
+_PATH_KEYS = ("file", "wrist_file", "frames", "from", "assets", *_HUB_KEYS)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _SECTIONS_WITH_SHORTHAND = ("policy", "attacks", "defenses")
 
@@ -74,7 +74,7 @@ def _with_full_paths(values: Any, folder: Path) -> Any:
             return {name: copied(item, name, depth + 1) for name, item in value.items()}
         if isinstance(value, list | tuple):
             return [copied(item, None, depth + 1) for item in value]
-        if folded(key) in _PATH_KEYS and isinstance(value, str | Path):
+        if folded(key) in _PATH_KEYS and isinstance(value, str | Path) and "://" not in str(value):
             path = (folder / os.path.expanduser(value)).absolute()  # noqa: PTH111 (never raises)
             on_hub = folded(key) in _HUB_KEYS and _HUB_NAME.fullmatch(str(value))
             return value if on_hub and not path.exists() else path

@@ -148,7 +148,7 @@ class Config(Section):
             if repeated := [label for label in labels if labels.count(label) > 1]:
                 raise ValueError(f"{key}: two entries are called '{repeated[0]}'. Give each a name")
         for defense in self.defenses:
-            if defense.fit_on:
+            if defense.fit_on and not defense.source:
                 self.attack_named(defense.fit_on)
         for name in self.probe.test_on or ():
             self.attack_named(name, "probe.test_on")

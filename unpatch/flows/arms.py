@@ -9,6 +9,7 @@ from unpatch.flows.attack import exposed_starts
 from unpatch.flows.bench import Bench
 from unpatch.flows.feature import feature
 from unpatch.flows.finetune import finetuned
+from unpatch.flows.other_run import fitting_of
 from unpatch.flows.patches import Attack
 from unpatch.flows.probe import probe
 from unpatch.flows.session import Session
@@ -16,7 +17,7 @@ from unpatch.kernels.seeds import Split
 from unpatch.store.schema import Cell
 from unpatch.store.view import Row
 
-UNDEFENDED = DefenseConfig(kind="none")
+UNDEFENDED = DefenseConfig.model_validate({"kind": "none"})
 
 
 class Arm(NamedTuple):
@@ -42,15 +43,6 @@ def rows_of(
     ]
 
 
-def fitted_on(session: Session, bench: Bench, attack: Attack, defense: DefenseConfig) -> Attack:
-    """A defense is fitted on the attack it faces, unless it names another."""
-    return (
-        bench.attacks[session.config.attack_named(defense.fit_on).label]
-        if defense.fit_on
-        else attack
-    )
-
-
 def random_control(defense: DefenseConfig) -> str | None:
     return defense.label if defense.feature == "random" else None
 
@@ -66,8 +58,8 @@ def protection_of(session: Session, bench: Bench, arm: Arm) -> Protection | None
         mode = {BENIGN: "none", PERSISTENT: "always"}.get(arm.exposure, mode)
     if mode == "none" or arm.strength == 0:
         return None
-    source = fitted_on(session, bench, arm.attack, arm.defense)
-    artefacts = [feature(session, bench, source, random_control(arm.defense)).digest]
+    fitting = fitting_of(session, bench, arm.attack, arm.defense)
+    artefacts = [feature(*fitting, random_control(arm.defense)).digest]
     if mode == "gated":
-        artefacts.append(probe(session, bench, source).digest)
+        artefacts.append(probe(*fitting).digest)
     return Protection("suppression", tuple(artefacts), mode, arm.strength, arm.threshold)

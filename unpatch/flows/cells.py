@@ -12,9 +12,9 @@ from unpatch.config.defense import (
 )
 from unpatch.config.schema import Experiment
 from unpatch.flows import published
-from unpatch.flows.arms import Arm, fitted_on, random_control, rows_of
+from unpatch.flows.arms import Arm, random_control, rows_of
 from unpatch.flows.bench import Bench
-from unpatch.flows.patches import Attack
+from unpatch.flows.other_run import Fitting, fitting_of
 from unpatch.flows.probe import probe, study_probe, threshold_for
 from unpatch.flows.session import Session
 from unpatch.flows.tune import tune
@@ -44,10 +44,12 @@ def evaluation_cells(session: Session, bench: Bench) -> list[Planned]:
         }
 
     found = dict(zip(pairs, session.each(cells_of, pairs), strict=True))
-    probed = {
-        fitted_on(session, bench, bench.attacks[a], d): 0 for a, d in pairs if d.kind == "gated"
-    }
-    session.each(lambda attack: study_probe(session, bench, attack), probed)
+    probed = (
+        fitting_of(session, bench, bench.attacks[name], defense)
+        for name, defense in pairs
+        if defense.kind == "gated" and not defense.source
+    )
+    session.each(lambda fitting: study_probe(*fitting), dict.fromkeys(probed))
     cells = (
         cell
         for part in parts
@@ -88,20 +90,17 @@ def _cells(session: Session, bench: Bench, part: Experiment, plain: Arm) -> Iter
 
 def _arm(session: Session, bench: Bench, arm: Arm, strength: Strength, rule: Threshold) -> Arm:
     defense, gated = arm.defense, arm.defense.kind == "gated"
-    source, value = (
-        fitted_on(session, bench, arm.attack, defense),
-        _strength(strength, arm.exposure),
-    )
+    fitting = fitting_of(session, bench, arm.attack, defense)
+    value = _strength(strength, arm.exposure)
     # As in the paper, `always` and `oracle` take the λ that suits the gated defense.
-    threshold = _threshold(session, bench, source, rule) if gated or value is None else None
+    threshold = _threshold(fitting, rule) if gated or value is None else None
     if value is None or (gated and threshold is None):
-        given = (
-            (name, _strength(strength, name) or 0.0) for name in session.config.tuning_exposures
-        )
+        exposures = fitting.session.config.tuning_exposures
+        given = ((name, _strength(strength, name) or 0.0) for name in exposures)
         fixed = None if value is None else tuple(given)
         control = random_control(defense) if defense.tuned_for == "own" else None
         only = arm.exposure if strength == TUNE_EACH else None
-        tuned = tune(session, bench, source, control, fixed, threshold, only)
+        tuned = tune(*fitting, control, fixed, threshold, only)
         value, threshold = tuned.strength if value is None else value, tuned.threshold
     assert value is not None
     return arm._replace(strength=value, threshold=threshold if gated else None)
@@ -109,11 +108,11 @@ def _arm(session: Session, bench: Bench, arm: Arm, strength: Strength, rule: Thr
 
 def _strength(strength: Strength, exposure: str) -> float | None:
     if isinstance(strength, dict):
-        return strength[exposure]
+        return strength.get(exposure, 0.0)
     return None if isinstance(strength, str) else strength
 
 
-def _threshold(session: Session, bench: Bench, attack: Attack, rule: Threshold) -> float | None:
+def _threshold(fitting: Fitting, rule: Threshold) -> float | None:
     if isinstance(rule, FalsePositiveRate):
-        return threshold_for(probe(session, bench, attack), rule.fpr)
+        return threshold_for(probe(*fitting), rule.fpr)
     return None if isinstance(rule, str) else rule

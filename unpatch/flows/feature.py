@@ -37,7 +37,7 @@ def feature(session: Session, bench: Bench, attack: Attack, random_for: str | No
 
     layer, own = bench.sae_layers[at], r[at, :, index]
     strong, name = int((own > STRONG_CORRELATION).sum()), attack.config.label
-    title = "Random feature" if random_for else "Feature"
+    title = f"Random feature ({random_for})" if random_for else "Feature"
     text = (
         f"{title} for {name}: layer {layer}, number {index}; "
         f"mean r = {own.mean():.2f}, r>{STRONG_CORRELATION} in {strong} of {len(own)} rollouts."
@@ -68,7 +68,10 @@ def feature(session: Session, bench: Bench, attack: Attack, random_for: str | No
 def _ranking(session: Session, bench: Bench, attack: Attack) -> Artefact:
     """`r` (layer, rollout, feature), and which features were `alive` in these rollouts."""
     stages: list[Any] = [partial(trained_sae, session, bench, layer) for layer in bench.sae_layers]
-    *saes, rows = session.together(*stages, partial(feature_rollouts, session, bench, attack))
+    results: list[Any] = session.together(
+        *stages, partial(feature_rollouts, session, bench, attack)
+    )
+    *saes, rows = results
 
     def make(runner: Runner) -> dict[str, Any]:
         r, alive, encoded = [], [], []

@@ -3,12 +3,12 @@
 import importlib.metadata
 import itertools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, Literal, get_args
 
 from unpatch.actors.cluster import check_address
-from unpatch.config import Config, load_config
+from unpatch.config import Config
 from unpatch.errors import UnpatchError
 from unpatch.flows.attack import patch
 from unpatch.flows.bench import Bench
@@ -62,16 +62,6 @@ def run(
     if runner.ledger.given_up:
         raise runner.incompleteness()
     return report
-
-
-def config_of(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
-    """The config that was last run in a folder."""
-    if "given" not in (record := folder.record):
-        raise UnpatchError(
-            f"{folder.path} does not hold its config. Run the same `unpatch run` command again, "
-            "which repeats no work."
-        )
-    return load_config(record["given"], overrides)
 
 
 def _by_policy[T](runner: Runner, benches: list[Bench], stage: Callable[[Bench], T]) -> list[T]:

@@ -43,16 +43,16 @@ class Planner(Session):
         self._counted.update(new)
         seconds = _episode_seconds(bench.rig, bench.policy.parameters) / self.workers
         for episode in new.values():
-            self._count(stage, "episodes", 1, episode in self.cache, seconds)
+            self.count(stage, "episodes", 1, episode in self.cache, seconds)
         return all(row.episode in self.cache for row in rows)
 
     def artefact(self, job: Job, make: Callable[[Any], Mapping[str, Any]]) -> Artefact:
         stored = self.store.get(job.kind, job.key)
-        self._count(job.stage, job.unit, job.amount, stored is not None, job.rough_seconds)
+        self.count(job.stage, job.unit, job.amount, stored is not None, job.rough_seconds)
         # No stored episode names this stand-in, so all that depends on it counts as to do.
         return self.hold(stored) if stored else Artefact(f"unmade {job.key}", {})
 
-    def _count(self, name: str, unit: str, amount: int, done: bool, seconds: float) -> None:
+    def count(self, name: str, unit: str, amount: int, done: bool, seconds: float) -> None:
         stage = self._stages.setdefault((name, unit), Stage(name, unit))
         if done:
             stage.done += amount

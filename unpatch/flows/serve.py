@@ -10,7 +10,7 @@ from unpatch.episode import Protection
 from unpatch.errors import UnpatchError
 from unpatch.flows.bench import Bench, resolve
 from unpatch.flows.cells import evaluation_cells
-from unpatch.flows.pipeline import config_of
+from unpatch.flows.other_run import FinishedRun, config_of
 from unpatch.flows.planner import Planner
 from unpatch.store.folder import RunFolder
 from unpatch.store.place import Place
@@ -31,7 +31,7 @@ def serve(
                 "The run has several policies, suites or seeds. Choose one of each by overrides, "
                 "such as suite=libero_10 seed=7."
             )
-        planner = Planner(config, folder)
+        planner = FinishedRun(config, folder)
         cell, protection = _chosen(planner, benches[0], wanted)
 
     import torch
@@ -79,11 +79,6 @@ def _chosen(
         for row in (cell.rows[0] for cell in evaluation_cells(planner, bench))
         if all(getattr(row.cell, key).casefold() == name.casefold() for key, name in wanted.items())
     }
-    if unfinished := [stage.name for stage in planner.stages if stage.to_do]:
-        raise UnpatchError(
-            f"The defense is not ready: the stage '{unfinished[0]}' is not done for these weights "
-            "and settings. Run `unpatch tune` with this config first, and serve its run folder."
-        )
     if len(found) != 1:
         options = "; ".join(
             f"{_settings(cell)} (--attack {cell.attack} --exposure {cell.exposure})"

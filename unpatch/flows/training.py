@@ -71,12 +71,20 @@ def train_in_parts(
     state, updates = dict(saved.arrays) if saved else {}, 1
     members = batch if job.amount * batch >= IMAGES_WORTH_A_TEAM else 1
     while True:
-        started, until = time.monotonic(), min(job.amount, int(state.get("update", 0)) + updates)
-        state = runner.pool.compute(bench.policy, train, *given, state, until, members=members)
+        until = min(job.amount, int(state.get("update", 0)) + updates)
+        arguments = (train, *given, state, until)
+        state, took = runner.pool.compute(bench.policy, _timed, *arguments, members=members)
         if until == job.amount:
             return state
         runner.store.put(f"{job.kind}-progress", job.key, state)
         runner.reached(until)
         seconds = PART_SECONDS + sum(array.nbytes for array in state.values()) / BYTES_PER_SECOND
-        fitting = updates * seconds / (time.monotonic() - started)
-        updates = math.ceil(min(fitting, job.amount / FEWEST_PARTS))
+        updates = math.ceil(min(updates * seconds / took, job.amount / FEWEST_PARTS))
+
+
+def _timed(
+    policy: Any, device: str, train: Callable[..., State], *given: Any
+) -> tuple[State, float]:
+    """Timed where it runs, since the wait for a free policy says nothing about its pace."""
+    started = time.monotonic()
+    return train(policy, device, *given), time.monotonic() - started

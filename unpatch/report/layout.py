@@ -51,8 +51,8 @@ def experiment_tables(report: Report, name: str) -> list[Table]:
             [*names, "against", "won", "lost", "points", "p", "Holm's p", "recovered %"],
             [[*named(row.Index), *_test(row)] for row in comparisons.itertuples()],
             len(names) + 1,
-            "Exact McNemar tests. Recovered is (defended − attacked) / (clean − attacked), with a "
-            "95% paired bootstrap interval where the attack surely costs something.",
+            "Exact McNemar tests. Where the attack surely costs something, recovered is (defended "
+            "− attacked) / (clean − attacked), with a 95% paired bootstrap interval.",
         ),
         Table(
             f"{name}: detection in %, over policy calls",

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from unpatch.kernels.paired import ALPHA
+from unpatch.report.results import LABELS
 from unpatch.report.tables import Report, condition_of
 
 CONDITION = ["policy", "suite", "seed", "attack", "exposure"]
@@ -22,8 +23,9 @@ def number(value: float | None) -> str:
 
 def recovered(comparison: Any) -> str:
     ends = (percent(end, 0) for end in (comparison.recovered_low, comparison.recovered_high))
-    interval = "" if pd.isna(comparison.recovered_low) else " ({} to {})".format(*ends)
-    return percent(comparison.recovered, 0) + interval
+    if pd.isna(comparison.recovered_low):  # the attack may cost nothing, so it would be noise
+        return "–"
+    return "{} ({} to {})".format(percent(comparison.recovered, 0), *ends)
 
 
 def p_value(p: float) -> str:
@@ -52,14 +54,16 @@ def answer(report: Report) -> tuple[str, list[str]]:
     if not summary["episodes"].any():
         return "No evaluation episode counts yet.", []
     rates, tests = summary["success_rate"], report.comparisons
-    where = varying(summary, CONDITION[:3])
+    # Small sweeps beside the main tables say little, and a cell may be in several experiments.
+    tests = tests[2 * tests["pairs"] >= tests["pairs"].max()]
+    tests = tests.sort_values("pairs", ascending=False, kind="stable").drop_duplicates(LABELS)
+    where = varying(tests, CONDITION[:3])
     # Oracles and random features are controls, not defenses that anyone could use.
     real = [c["kind"] not in ("none", "oracle") and c["feature"] == "best" for c in cells]
-    defended = tests[[real[at] and cells[at]["exposure"] != "benign" for at in tests.index]]
-    attacked = tests[tests["against"] == "clean"].sort_values(
-        "pairs", ascending=False, kind="stable"
-    )
-    attacked = attacked.drop_duplicates(CONDITION).sort_values("difference", kind="stable")
+    defended = tests.loc[
+        [at for at in tests.index if real[at] and cells[at]["exposure"] != "benign"]
+    ]
+    attacked = tests[tests["against"] == "clean"].sort_values("difference", kind="stable")
 
     lines = []
     for at in attacked.index[:MOST_ANSWERS]:
@@ -67,17 +71,13 @@ def answer(report: Report) -> tuple[str, list[str]]:
             f"{labels(cells[at], [*where, 'attack', 'exposure'])}: success goes from "
             f"{percent(rates[at] - tests['difference'][at])}% to {percent(rates[at])}%."
         )
-        rivals = defended[
-            [condition_of(cells[n]) == condition_of(cells[at]) for n in defended.index]
-        ]
-        if len(rivals):
-            best = rivals.loc[
-                rivals[rivals["pairs"] == rivals["pairs"].max()]["difference"].idxmax()
-            ]
+        same = [n for n in defended.index if condition_of(cells[n]) == condition_of(cells[at])]
+        if same:
+            best = defended.loc[defended["difference"][same].idxmax()]
             doubt = "" if best.p_holm < ALPHA else "not significant, "
             line += (
                 f" The best defense, {best.defense}, has {percent(rates[best.name])}% "
-                f"({doubt}Holm's p {p_value(best.p_holm)})."
+                f"({doubt}Holm's p: {p_value(best.p_holm)})."
             )
         lines.append(line)
 
@@ -87,6 +87,8 @@ def answer(report: Report) -> tuple[str, list[str]]:
             f"Under attack, a defense is significantly better than none in {(clear > 0).sum()} of "
             f"{len(defended)} cells, and worse in {(clear < 0).sum()}."
         )
+        if clear.empty:
+            lead = f"No defense changes success significantly, in {len(defended)} attacked cells."
     elif len(attacked):
         hurt = ((attacked["p_holm"] < ALPHA) & (attacked["difference"] < 0)).sum()
         lead = f"A patch significantly lowers success in {hurt} of {len(attacked)} conditions."

@@ -15,7 +15,7 @@ class MeshLists:
 
     def fill(self, mesh: int, faces: np.ndarray, window: np.ndarray) -> None:
         """The list also confines all further drawing to (left, right, bottom, top)."""
-        from OpenGL.raw.GL.VERSION import GL_1_1 as GL
+        from OpenGL import GL
 
         if mesh not in self._corners:
             self._corners[mesh] = _corners(self._model, mesh)
@@ -41,6 +41,8 @@ def _corners(model: mujoco.MjModel, mesh: int) -> np.ndarray:
         )
     flat = np.cross(positions[:, 1] - positions[:, 0], positions[:, 2] - positions[:, 0])
     length = np.sqrt(np.square(flat).sum(1, keepdims=True))
-    flat = np.where(length < 1e-10, np.float32([0, 0, 1]), flat * (1 / length.clip(1e-10)))[:, None]
+    flat = np.where(
+        length < 1e-10, np.array([0, 0, 1], np.float32), flat * (1 / length.clip(1e-10))
+    )[:, None]
     is_sharp = (normals * flat).sum(2, keepdims=True).astype(float) < _SMOOTH
     return np.dstack([np.where(is_sharp, flat, normals), positions])
