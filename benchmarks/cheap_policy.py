@@ -17,3 +17,12 @@ class Cheap(MiniPolicy):
     def act(self, observation, hooks):
         small = F.avg_pool2d(observation.images[:, 0], 2)[:, None]
         return super().act(replace(observation, images=small), hooks)
+
+
+class Wide(MiniPolicy):
+    """Claims π0.5's width, for stand-in activations."""
+
+    traits = replace(TRAITS, width=2048, editable_layers=1)
+
+    def __init__(self, checkpoint, device):
+        super().__init__(BUNDLED_WEIGHTS, device)

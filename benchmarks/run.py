@@ -22,6 +22,7 @@ PARTS = {
     "models": "models:main",
     "smolvla-sweep": "sweep:with_smolvla",
     "scale": "scale:driver",
+    "streaming": "scale:streaming",
     "memory": "scale:memory",
 }
 

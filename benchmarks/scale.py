@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -15,8 +16,15 @@ import psutil
 from timing import FOLDER, UNPATCH
 
 import unpatch
+from unpatch.config import load_config
 from unpatch.episode import Episode, Outcome, Reply
+from unpatch.flows.bench import resolve
+from unpatch.flows.collect import sae_rollouts
+from unpatch.flows.runner import Runner
+from unpatch.flows.sae import trained_sae
+from unpatch.store.folder import RunFolder
 
+WIDTH = 2048
 SWEEP = """
 attacks: [noise, white, black, gripper]
 exposures: [1, 2, 3, 4, 5, 6, 7, 10, persistent]
@@ -87,11 +95,46 @@ def driver(arguments):
             measured("report", out)
 
 
+class Recording(StandIn):
+    def outcome(self, episode):
+        outcome = super().outcome(episode)
+        outcome.activations = list(np.random.default_rng().random((104, 1, WIDTH), np.float32))
+        return outcome
+
+
+def streaming(arguments):
+    """The peak memory of training an SAE, which must not grow with its data."""
+    variables = {"STAND_IN_STEPS": "520", "PYTHONPATH": str(FOLDER)}
+    for rollouts in (60, 480):
+        sae = {"rollouts_per_task": rollouts, "steps": 16, "batch": 256}
+        config = load_config({"policy": "cheap_policy:Wide", "sae": sae})
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.dict(os.environ, variables),
+            mock.patch("unpatch.actors.dispatcher.SimulatorHost", Recording),
+            Runner(config, RunFolder(folder)) as runner,
+        ):
+            (bench,) = resolve(config)
+            sae_rollouts(runner, bench)
+            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            watched = [p for p in family if p is family[0] or "PolicyHost" in "".join(p.cmdline())]
+            with ThreadPoolExecutor() as thread:
+                training, peak = thread.submit(trained_sae, runner, bench, 0), 0
+                while not training.done():
+                    peak = max(
+                        peak, *(p.memory_info().rss - p.memory_info().shared for p in watched)
+                    )
+                    time.sleep(0.05)
+            training.result()
+        size = rollouts * len(bench.tasks) * 104 * WIDTH * 4
+        print(
+            f"An SAE on {size / 1e9:.1f} GB: at most {peak / 1e9:.1f} GB in a process", flush=True
+        )
+
+
 def memory(arguments):
     """1,000 short episodes with both cameras, changing task every 40."""
     from unpatch.actors.simulator_host import SimulatorHost
-    from unpatch.config import load_config
-    from unpatch.flows.bench import resolve
 
     (bench,), host = resolve(load_config({"policy": "cheap_policy:Cheap"})), SimulatorHost()
     rig, starts = replace(bench.rig, step_limit=5), bench.starts("eval", 40)

@@ -33,6 +33,10 @@ def contents(folder):
         ("demo --out empty.yaml", "is a file"),
         ("demo --out future", "upgrade"),
         ("status thesis", "not an unpatch run"),
+        ("replay thesis", "not an unpatch run"),
+        ("run empty.yaml --out gs://bucket/run", "a local path, or s3"),
+        ("run empty.yaml --out new --address head", "not HOST:PORT"),
+        ("plan empty.yaml attacks.frames=thesis", "no demonstrations"),
         ("init empty.yaml", "already exists"),
     ],
 )
@@ -59,4 +63,20 @@ def test_init_writes_a_config_that_plan_counts_without_running(tmp_path):
     )
     assert done.returncode == 0
     assert "500 episodes to do" in done.stdout
+    assert "500 episodes a cell, a paired test can detect a difference of" in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["experiment.yaml"]
+
+
+def test_fetch_lists_what_a_config_needs(tmp_path):
+    (tmp_path / "empty.yaml").touch()
+    done = unpatch(tmp_path, "fetch", "empty.yaml")
+    assert done.returncode == 0 and "assets" in done.stdout and "mini: 1 files, 4 MB" in done.stdout
+
+
+@pytest.mark.slow
+def test_doctor_says_how_to_mend_what_fails(tmp_path, monkeypatch):
+    assert unpatch(tmp_path, "doctor", "--out", "new").stdout.count("ok  ") == 4
+    monkeypatch.setenv("UNPATCH_ASSETS", str(tmp_path))
+    done = unpatch(tmp_path, "doctor")
+    assert done.returncode == 1 and "FAIL this machine, assets" in done.stdout
+    assert "`assets` extra" in done.stdout
