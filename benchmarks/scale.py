@@ -127,9 +127,7 @@ def streaming(arguments):
                     time.sleep(0.05)
             training.result()
         size = rollouts * len(bench.tasks) * 104 * WIDTH * 4
-        print(
-            f"An SAE on {size / 1e9:.1f} GB: at most {peak / 1e9:.1f} GB in a process", flush=True
-        )
+        print(f"An SAE on {size / 1e9:.1f} GB: a peak of {peak / 1e9:.1f} GB", flush=True)
 
 
 def memory(arguments):

@@ -70,15 +70,16 @@ class Schedule:
         episode = self._flying[worker].pop(result.key)
         if isinstance(result, Crash):
             self._crashes[result.key] += 1
-            if self._crashes[result.key] >= ATTEMPTS:
-                del self._crashes[result.key]
-                self.remaining -= 1
-                return result
-        elif not result.reason or self._repeats(result):
-            self.remaining -= 1
-            return result
-        self._queue_again(episode)
-        return None
+            is_final = self._crashes[result.key] >= ATTEMPTS
+        else:
+            is_final = not result.reason or self._repeats(result)
+        if not is_final:
+            self._queue_again(episode)
+            return None
+        del self._crashes[result.key]
+        self._faults.pop(result.key, None)
+        self.remaining -= 1
+        return result
 
     def release(self, worker: Hashable) -> None:
         """Queues a worker's episodes again without blaming them, as when its node has left."""
