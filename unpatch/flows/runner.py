@@ -77,7 +77,7 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
         if not ticket.awaited:
             return True
         pool, total = self.pool, len({row.episode.key for row in rows})
-        new.sort(key=lambda row: row.number)
+        new.sort(key=_place_in_line)
         waves = itertools.groupby(new, lambda row: row.number // STARTS_PER_WAVE)
         digests = {digest for row in new for digest in row.episode.artefacts}
         with self._progress(stage, "episodes", total, total - ticket.awaited):
@@ -137,3 +137,10 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
             self._told = -math.inf
             self.reached(done)
             yield
+
+
+def _place_in_line(row: Row) -> tuple[int, tuple[str, ...], int]:
+    """Episodes with other weights keep together, since a batch that mixes them runs twice."""
+    protection = row.episode.protection
+    weights = protection.artefacts if protection and protection.method == "weights" else ()
+    return row.number // STARTS_PER_WAVE, weights, row.number
