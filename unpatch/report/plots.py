@@ -105,7 +105,7 @@ def trials(axes: Axes, finding: dict[str, Any]) -> None:
     axes.set(xlabel="τ", ylabel="% on development layouts")
     if key == "strength":
         _strength_axis(axes, [tried[key].min(), tried[key].median(), tried[key].max()])
-    axes.legend(loc="center left")
+    axes.legend(loc="center", frameon=True)
 
 
 def _strength_axis(axes: Axes, ticks: list[float]) -> None:
