@@ -24,20 +24,23 @@ def measure(task):
     resets = [seconds(scene.reset, 0, 0), seconds(stock.reset)]
     stock.set_init_state(task.starts[0])
     scene.reset(0, 0).step([0] * 7)
-    world, steps, frames = scene.reset(0, 0), [], []
+    world, steps, actions, snapshots = scene.reset(0, 0), [], [], []
     for step in range(STEPS):
         action, twin = action_for(world, current_skill(world).command(world)), copy.copy(world.data)
-        own = seconds(world.step, action)
-        bare = seconds(mujoco.mj_step, scene.model, twin, SUBSTEPS)  # from the same state
-        steps.append([own, bare, seconds(stock.step, action)])
-        if step % REPLAN == 0:
-            views = ("agent", "wrist")
-            frames.append(
-                [[seconds(r.render, world.snapshot, c) for c in views] for r in renderers]
-            )
+        # From the same state, and each first in turn, since the second finds the caches warm.
+        works = [(world.step, action), (mujoco.mj_step, scene.model, twin, SUBSTEPS)]
+        order = 1 if step % 2 else -1
+        steps.append([seconds(*work) for work in works[::order]][::order])
+        actions.append(action)
+        snapshots.append(world.snapshot)
+    stock_step = np.mean([seconds(stock.step, action) for action in actions])
+    frames = [
+        [[seconds(r.render, snapshot, camera) for camera in ("agent", "wrist")] for r in renderers]
+        for snapshot in snapshots[::REPLAN]
+    ]
     for renderer in renderers:
         renderer.close()
-    return [*np.mean(steps, axis=0), *resets, *np.mean(frames[1:], axis=0).ravel()]
+    return [*np.mean(steps, axis=0), stock_step, *resets, *np.mean(frames[1:], axis=0).ravel()]
 
 
 def main(arguments):

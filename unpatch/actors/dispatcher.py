@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from unpatch.actors import installation
 from unpatch.actors.nodes import Roster, Slot, alive_nodes, simulator_slots, start_on
 from unpatch.actors.policies import Policies, Policy
-from unpatch.actors.schedule import ATTEMPTS, SCENES_KEPT, Crash, Schedule
+from unpatch.actors.schedule import ATTEMPTS, Crash, Schedule
 from unpatch.actors.simulator_host import SimulatorHost
 from unpatch.episode import Episode, Outcome
 from unpatch.errors import UnpatchError
@@ -108,7 +108,7 @@ class Dispatcher:
         """One simulator actor, from its start to its first fault."""
         assert self._policies
         settings, actor = self._settings, start_on(slot.node, SimulatorHost, num_cpus=1)
-        place = (slot.number, slot.node.cores)
+        place = (slot.number, slot.node.cores, slot.node.scenes_per_simulator)
         preparing = actor.prepare.remote(*place, settings.assets, installation.describe())
         try:
             await self._policy_for(slot)  # both take seconds to start
@@ -129,7 +129,7 @@ class Dispatcher:
             await asyncio.sleep(SURVEY_EVERY_SECONDS)
 
     async def _work(self, slot: Slot, actor: Any, renderer: str) -> None:
-        schedule = self._schedule
+        schedule, scenes = self._schedule, slot.node.scenes_per_simulator
         loaded: list[Task] = []
         while True:
             if not schedule.flying(slot):
@@ -148,11 +148,11 @@ class Dispatcher:
                     schedule.workers / max(1, len(policies.slots())) if policies.on_gpus else 1
                 )
                 group = math.ceil(policy.batch_size / max(1, sharers))
-                new = schedule.take(slot, loaded, capacity=2 * group)
+                new = schedule.take(slot, loaded, 2 * group, scenes)
                 if not schedule.flying(slot):
                     continue
                 for task in (episode.start.task for episode in new):
-                    loaded = [*(other for other in loaded if other != task), task][-SCENES_KEPT:]
+                    loaded = [*(other for other in loaded if other != task), task][-scenes:]
                 advancing = actor.advance.remote(policy.actor, group, new)
                 results = await self._patiently(advancing, policies, policy)
             except (RayError, TimeoutError) as error:

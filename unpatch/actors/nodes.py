@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayTaskError
 
-from unpatch.actors.schedule import ATTEMPTS
+from unpatch.actors.schedule import ATTEMPTS, SCENES_KEPT
 from unpatch.errors import UnpatchError
 from unpatch.policies.spec import PolicySpec
 
 SIMULATORS_PER_CPU_POLICY = 4
+BYTES_PER_SCENE = 1.7e9  # nearly all textures
 LARGE_MODEL = 20_000_000  # parameters
 
 
@@ -22,6 +23,10 @@ class Node(NamedTuple):
     cores: int
     gpus: int
     memory: float
+
+    @property
+    def scenes_per_simulator(self) -> int:
+        return max(1, min(SCENES_KEPT, int(self.memory / self.cores / BYTES_PER_SCENE)))
 
 
 class Slot(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unpatch.episode import Episode, Outcome
 from unpatch.sim.tasks import Task
 
-SCENES_KEPT = 4  # loaded at once in each simulator
+SCENES_KEPT = 4  # loaded at once in a simulator, where memory allows
 ATTEMPTS = 4
 
 
@@ -44,7 +44,13 @@ class Schedule:
     def flying(self, worker: Hashable) -> list[str]:
         return list(self._flying.get(worker, ()))
 
-    def take(self, worker: Hashable, loaded: Sequence[Task], capacity: int) -> list[Episode]:
+    def take(
+        self,
+        worker: Hashable,
+        loaded: Sequence[Task],
+        capacity: int,
+        most_scenes: int = SCENES_KEPT,
+    ) -> list[Episode]:
         """New episodes for a worker. `loaded` lists its scenes, the latest last."""
         flying = self._flying.setdefault(worker, {})
         if self._suspects or any(self._is_suspect(key) for key in flying):
@@ -58,7 +64,7 @@ class Schedule:
                 others = [*flying.values(), *taken]
                 scenes = {task, *(episode.start.task for episode in others)}
                 # A stock environment holds one episode.
-                if len(scenes) > SCENES_KEPT or (others and others[0].rig.simulator == "stock"):
+                if len(scenes) > most_scenes or (others and others[0].rig.simulator == "stock"):
                     break
                 taken.append(self._pop(task))
                 loaded.append(task)

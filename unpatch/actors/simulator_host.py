@@ -31,14 +31,18 @@ class _Flight(NamedTuple):
 class SimulatorHost:
     def __init__(self) -> None:
         self._simulators: dict[Any, Simulator] = {}  # the one used longest ago comes first
+        self._scenes_kept = SCENES_KEPT
         self._flying: dict[str, Episode] = {}
         self._asking: list[tuple[_Flight, Call]] = []
         self._waiting: deque[tuple[ray.ObjectRef, tuple[_Flight, ...]]] = deque()
         self._ended: list[Outcome | Crash] = []
 
-    def prepare(self, number: int, of: int, assets: Path | None, drivers: dict[str, str]) -> str:
+    def prepare(
+        self, number: int, of: int, scenes: int, assets: Path | None, drivers: dict[str, str]
+    ) -> str:
         """It is one of so many on its node. Returns this half of the numeric profile."""
         installation.check_against(drivers)
+        self._scenes_kept = scenes
         cores = sorted(os.sched_getaffinity(0))
         if of >= len(cores):  # else another run may have chosen the same ones
             for thread in Path("/proc/self/task").iterdir():
@@ -101,7 +105,7 @@ class SimulatorHost:
     def _make_room(self) -> None:
         in_use = {_simulator_name(episode) for episode in self._flying.values()}
         idle = [name for name in self._simulators if name not in in_use]
-        for name in idle[: max(0, len(self._simulators) + 1 - SCENES_KEPT)]:
+        for name in idle[: max(0, len(self._simulators) + 1 - self._scenes_kept)]:
             self._simulators.pop(name).close()
         gc.collect()  # a scene is full of cycles, and holds hundreds of megabytes
 
