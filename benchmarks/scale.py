@@ -1,12 +1,14 @@
 """The driver at scale, with stand-in episodes, and a simulator's memory over many real ones."""
 
+import contextlib
 import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -102,31 +104,45 @@ class Recording(StandIn):
         return outcome
 
 
+@contextlib.contextmanager
+def sae_run(folder, rollouts):
+    sae = {"rollouts_per_task": rollouts, "steps": 16, "batch": 256}
+    config = load_config({"policy": "cheap_policy:Wide", "sae": sae})
+    with Runner(config, RunFolder(folder)) as runner:
+        yield runner, resolve(config)[0]
+
+
+def record(folder, rollouts):
+    with (
+        mock.patch("unpatch.actors.dispatcher.SimulatorHost", Recording),
+        sae_run(folder, rollouts) as run,
+    ):
+        sae_rollouts(*run)
+
+
+def largest_process():
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    sizes = [0]
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            sizes.append(process.memory_info().rss - process.memory_info().shared)
+    return max(sizes)
+
+
 def streaming(arguments):
     """The peak memory of training an SAE, which must not grow with its data."""
-    variables = {"STAND_IN_STEPS": "520", "PYTHONPATH": str(FOLDER)}
-    for rollouts in (60, 480):
-        sae = {"rollouts_per_task": rollouts, "steps": 16, "batch": 256}
-        config = load_config({"policy": "cheap_policy:Wide", "sae": sae})
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            mock.patch.dict(os.environ, variables),
-            mock.patch("unpatch.actors.dispatcher.SimulatorHost", Recording),
-            Runner(config, RunFolder(folder)) as runner,
-        ):
-            (bench,) = resolve(config)
-            sae_rollouts(runner, bench)
-            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            watched = [p for p in family if p is family[0] or "PolicyHost" in "".join(p.cmdline())]
-            with ThreadPoolExecutor() as thread:
-                training, peak = thread.submit(trained_sae, runner, bench, 0), 0
+    os.environ.update(STAND_IN_STEPS="520", PYTHONPATH=str(FOLDER))
+    for rollouts in (60, 360):
+        with tempfile.TemporaryDirectory() as folder:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+                apart.submit(record, folder, rollouts).result()
+            with sae_run(folder, rollouts) as run, ThreadPoolExecutor() as thread:
+                training, peak = thread.submit(trained_sae, *run, 0), 0
                 while not training.done():
-                    peak = max(
-                        peak, *(p.memory_info().rss - p.memory_info().shared for p in watched)
-                    )
-                    time.sleep(0.05)
-            training.result()
-        size = rollouts * len(bench.tasks) * 104 * WIDTH * 4
+                    peak = max(peak, largest_process())
+                    time.sleep(0.1)
+                training.result()
+        size = rollouts * 10 * 104 * WIDTH * 4
         print(f"An SAE on {size / 1e9:.1f} GB: a peak of {peak / 1e9:.1f} GB", flush=True)
 
 
