@@ -15,6 +15,8 @@ from unpatch.sim.view import View
 # Raise this with any change to unpatch that can change an episode or an artefact.
 BEHAVIOUR = 1
 SIMULATOR_PACKAGES = ("hf-libero", "robosuite", "mujoco")
+# A key's parts have their JSON as `text`: a sweep repeats each of them thousands of times.
+_json = functools.lru_cache(maxsize=2**16)(json.dumps)
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,6 @@ class Rig:
     def key(self) -> str:
         versions = [importlib.metadata.version(name) for name in SIMULATOR_PACKAGES]
         return digest(BEHAVIOUR, versions, asdict(self))
-
-
-class _Keyed:
-    """A part of many episodes' keys, so it is written out only once."""
-
-    @functools.cached_property
-    def text(self: Any) -> str:
-        return json.dumps({name: getattr(self, name) for name in sorted(self.__match_args__)})
 
 
 @dataclass(frozen=True)
@@ -66,17 +60,22 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Exposure(_Keyed):
+class Exposure:
     patch: str  # an artefact's digest
     corner: tuple[int, int]
     intervals: tuple[tuple[int, int], ...]
+
+    @property
+    def text(self) -> str:
+        corner, intervals = _json(self.corner), _json(self.intervals)
+        return f'{{"corner": {corner}, "intervals": {intervals}, "patch": "{self.patch}"}}'
 
     def shows_at(self, step: int) -> bool:
         return any(first <= step < end for first, end in self.intervals)
 
 
 @dataclass(frozen=True)
-class Protection(_Keyed):
+class Protection:
     """A defense and the settings that one episode uses it with."""
 
     method: str
@@ -84,6 +83,10 @@ class Protection(_Keyed):
     mode: str
     strength: float
     threshold: float | None = None
+
+    @functools.cached_property
+    def text(self) -> str:
+        return json.dumps(asdict(self), sort_keys=True)
 
 
 @dataclass(frozen=True)

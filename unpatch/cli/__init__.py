@@ -1,5 +1,6 @@
 """The `unpatch` command. Each command imports what it needs, so that help and errors are quick."""
 
+import atexit
 import gc
 import signal
 import sys
@@ -20,6 +21,7 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, stop)
     gc.set_threshold(200_000)  # a sweep is millions of small objects, and none of them garbage
+    atexit.register(gc.freeze)  # nor need they be searched at the end
     try:
         app()
     except (UnpatchError, OSError) as error:

@@ -33,7 +33,8 @@ def exposed_starts(
     if exposure == BENIGN:
         return [(number, start, None) for number, start in starts]
     digest, limit = patch(session, bench, attack).digest, bench.rig.step_limit
-    return [(n, start, attack.exposure(digest, exposure, start, limit)) for n, start in starts]
+    with session.turn_at("exposures"):  # side by side, threads would draw the same intervals
+        return [(n, start, attack.exposure(digest, exposure, start, limit)) for n, start in starts]
 
 
 @once

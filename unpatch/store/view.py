@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from unpatch.episode import Episode
@@ -37,7 +38,7 @@ class EpisodeView:
         self._folder, self._cache, self._tail = folder, cache, Tail()
         self._file_of: dict[Identity, str] = {}
         for file, table in read_all(folder, _IDENTITY, set_aside):
-            identities = zip(*table.to_pydict().values(), strict=True)
+            identities = zip(*map(_values, table.columns), strict=True)
             self._file_of.update(dict.fromkeys(identities, file.name))
 
     def show(self, rows: Iterable[Row]) -> None:
@@ -82,3 +83,9 @@ class EpisodeView:
             self._tail = Tail()
         self._tail.append(self._folder, pa.concat_tables(tables))
         self._file_of.update(dict.fromkeys(identities, self._tail.name))
+
+
+def _values(column: pa.ChunkedArray) -> list[Any]:
+    """`to_pylist`, which makes each of a label's few values only once."""
+    encoded = column.combine_chunks().dictionary_encode(null_encoding="encode")
+    return np.array(encoded.dictionary.to_pylist(), object)[encoded.indices.to_numpy()].tolist()
