@@ -74,6 +74,8 @@ def for_lerobot(folder):
         "with mock.patch('builtins.input', return_value='n'): import libero.libero",
         f"libero.libero._assets_path_cache = {str(find_assets())!r}",
     )
+    folder = folder / "libero"  # which keeps a config.yaml of its own
+    folder.mkdir()
     (folder / "sitecustomize.py").write_text("\n".join(lines))
     return {"PYTHONPATH": str(folder), "LIBERO_CONFIG_PATH": str(folder), "MUJOCO_GL": "egl"}
 
