@@ -3,11 +3,9 @@
 import contextlib
 import os
 import secrets
-import signal
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -21,9 +19,8 @@ UNPATCH = Path(sys.executable).with_name("unpatch")
 def start(*arguments, before=(), **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     # A shell's background jobs ignore Ctrl-C, and would pass that on.
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    command = [*before, UNPATCH, *map(str, arguments)]
-    return psutil.Popen(command, start_new_session=True, preexec_fn=heed_ctrl_c, **pipes | options)
+    command = ["env", "--default-signal=INT", *before, UNPATCH, *map(str, arguments)]
+    return psutil.Popen(command, start_new_session=True, **pipes | options)
 
 
 def wait_for(process, condition):
