@@ -108,7 +108,8 @@ class Recording(StandIn):
 def sae_run(folder, rollouts):
     sae = {"rollouts_per_task": rollouts, "steps": 16, "batch": 256}
     config = load_config({"policy": "cheap_policy:Wide", "sae": sae})
-    with Runner(config, RunFolder(folder)) as runner:
+    run = RunFolder(folder)
+    with run.writing(), Runner(config, run) as runner:
         yield runner, resolve(config)[0]
 
 

@@ -32,6 +32,7 @@ def test_a_run_takes_on_a_node_that_joins_and_outlives_one_that_leaves(tmp_path)
         first = cluster.add(before=on_core(0))
         driver = run(cluster, tmp_path, PLAIN)
         wait_for(driver, lambda: any(tmp_path.glob("out/cache/episodes/[!.]*")))
+        actors("SimulatorHost", first)[0].suspend()  # so that work is left, however slow the join
         second = cluster.add(before=on_core(1))
         (joined,) = wait_for(driver, lambda: actors("SimulatorHost.advance", second))
         assert joined.cpu_affinity() == [CORES[1 % len(CORES)]]
@@ -62,7 +63,7 @@ def test_policies_share_gpus_on_a_node_that_cannot_see_the_drivers_files(tiny, t
         'mount -t tmpfs none "$0" && exec "$@"',
     )
     policy = {"kind": "pi05", "checkpoint": hidden / "checkpoint", "per_gpu": 2, "render": "draft"}
-    config = PLAIN | {"policy": policy | {"replan_every": 10}, "episodes_per_task": 4}
+    config = PLAIN | {"policy": policy | {"replan_every": 10}, "episodes_per_task": 10}
     with Cluster(XDG_CACHE_HOME=str(tmp_path / "nodes-cache")) as cluster:
         with_gpu, without = cluster.add(0, gpus=1, before=(*hide, hidden)), cluster.add(2)
         driver = run(cluster, hidden, config | {"suite": "libero_spatial"})
@@ -74,7 +75,7 @@ def test_policies_share_gpus_on_a_node_that_cannot_see_the_drivers_files(tiny, t
     assert cores == ([[core] for core in CORES] if len(CORES) == 2 else [CORES] * 2)
     (copy,) = (tmp_path / "nodes-cache").rglob("model.safetensors")
     assert copy.read_bytes() == (hidden / "checkpoint/model.safetensors").read_bytes()
-    assert len(pd.read_parquet(hidden / "out/episodes")) == 4
+    assert len(pd.read_parquet(hidden / "out/episodes")) == 10
 
 
 def test_a_team_of_gpus_trains_what_one_does(tmp_path):
