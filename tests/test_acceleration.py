@@ -1,5 +1,6 @@
 """The GPU's fast path, as far as a CPU can show it. CUDA's own recording is not run."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -78,3 +79,10 @@ def test_the_benchmark_for_a_gpu_runs():
         "pi05",
     ]
     assert subprocess.check_output([sys.executable, script, *options], text=True).count("×") == 10
+
+
+def test_a_copy_of_an_accelerated_encoder_trains_its_own_blocks(inference):
+    inference.policy.accelerate(True)
+    encoder = copy.deepcopy(inference.policy.visual_encoder).requires_grad_()
+    encoder(torch.rand(1, 3, 64, 64)).square().sum().backward()
+    assert [name for name, weight in encoder.named_parameters() if weight.grad is None] == []

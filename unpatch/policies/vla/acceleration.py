@@ -1,6 +1,7 @@
 """What makes a GPU fast on fixed shapes: fused kernels, and one launch for the whole flow."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -10,14 +11,15 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 def compile_for_inference(block: nn.Module) -> None:
     """Blocks of one shape share their code. Training has many shapes, and stays eager."""
-    eager = block.forward
+    eager = type(block).forward
     # No choice of kernel by timing, which would round differently from one start to the next.
     fused = torch.compile(eager, dynamic=False, options={"deterministic": True})
 
     def forward(*arguments: Any) -> Any:
         return (fused if torch.is_inference_mode_enabled() else eager)(*arguments)
 
-    block.forward = forward
+    # Bound, so that a deep copy of the block runs on its own weights.
+    block.forward = MethodType(forward, block)
 
 
 class Replayed:
