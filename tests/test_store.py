@@ -183,6 +183,20 @@ def test_many_writes_make_few_files_and_keep_every_value(tmp_path, monkeypatch):
     }
 
 
+def test_a_burst_of_episodes_makes_no_shard_that_is_too_large_to_read(tmp_path, monkeypatch):
+    for module in ("shards", "cache"):
+        monkeypatch.setattr(f"unpatch.store.{module}.BYTES_PER_SHARD", 40_000)
+    bench, random = a_bench(), np.random.RandomState(0)
+    episodes = [Episode(bench.rig, s, records="activations") for _, s in bench.starts("sae", 50)]
+    outcomes = [an_outcome(episode) for episode in episodes]
+    for outcome in outcomes:
+        outcome.activations = [random.rand(1, 2000).astype(np.float32)]
+    EpisodeCache(Place.of(tmp_path)).add(outcomes)
+    assert max(file.stat().st_size for file in tmp_path.rglob("*.parquet")) < 2.5 * 40_000
+    stored = EpisodeCache(Place.of(tmp_path)).activations(episodes, 0)
+    assert np.array_equal([x for x, _ in stored], [o.activations[0] for o in outcomes])
+
+
 @pytest.mark.parametrize("damage", ["cut short", "a flipped bit"])
 def test_a_damaged_shard_is_set_aside_and_never_believed(tmp_path, damage):
     episode, place = first_episode(), Place.of(tmp_path)

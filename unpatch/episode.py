@@ -149,6 +149,11 @@ class Outcome:
     frames: list[np.ndarray] = field(default_factory=list)
     profile: str = ""
 
+    @property
+    def nbytes(self) -> int:
+        parts = (self.actions, self.sim_states, self.proprio, self.activations, self.frames)
+        return sum(len(part) * part[0].nbytes for part in parts if len(part))
+
     def packed(self) -> "Outcome":
         """With an array for each list of vectors: thousands of small ones are slow to send."""
         names = ("actions", "sim_states", "proprio")

@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 
 from unpatch.actors import installation
 from unpatch.actors.nodes import Roster, Slot, alive_nodes, simulator_slots, start_on
-from unpatch.actors.policies import Policies, Policy
+from unpatch.actors.policies import POLL_SECONDS, Policies, Policy
 from unpatch.actors.schedule import ATTEMPTS, Crash, Schedule
 from unpatch.actors.simulator_host import SimulatorHost
 from unpatch.episode import Episode, Outcome
@@ -24,6 +24,7 @@ from unpatch.sim.tasks import Task
 
 SURVEY_EVERY_SECONDS = 1.0
 HOPELESS_EPISODES = 10
+LONGEST_BACKLOG = 200  # past it simulators wait, so that a slow disk cannot fill the memory
 
 
 class Settings(NamedTuple):
@@ -31,6 +32,7 @@ class Settings(NamedTuple):
     assets: Path | None
     hung_after: float
     deliver: Callable[[Outcome | Crash], None]  # a crash is an episode that was given up
+    backlog: Callable[[], int]  # how many of those the driver has yet to take
     tell: Callable[[str], None]
 
 
@@ -132,6 +134,8 @@ class Dispatcher:
         schedule, scenes = self._schedule, slot.node.scenes_per_simulator
         loaded: list[Task] = []
         while True:
+            while self._settings.backlog() > LONGEST_BACKLOG:
+                await asyncio.sleep(POLL_SECONDS)
             if not schedule.flying(slot):
                 while not schedule.has_waiting:
                     await self._news.wait()

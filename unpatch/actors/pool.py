@@ -26,7 +26,8 @@ class Pool:
         tell: Callable[[str], None],
     ) -> None:
         self._results: queue.SimpleQueue[Outcome | Crash] = queue.SimpleQueue()
-        self._settings = (most_simulators, assets, hung_after, self._results.put, tell)
+        handover = (self._results.put, self._results.qsize)
+        self._settings = (most_simulators, assets, hung_after, *handover, tell)
         self._started: futures.Future[Any] = futures.Future()
         self._ended: futures.Future[None] = futures.Future()  # with why
         self._closing: futures.Future[None] = futures.Future()
@@ -46,7 +47,7 @@ class Pool:
         """All that have come, waiting for the first. A crash is an episode that was given up."""
         results: list[Outcome | Crash] = []
         with contextlib.suppress(queue.Empty):
-            while True:
+            for _ in range(max(1, self._results.qsize())):
                 results.append(self._results.get(timeout=0 if results else timeout))
         return results
 

@@ -32,12 +32,12 @@ class Ledger:
         self._awaited: dict[str, tuple[list[Row], set[Ticket]]] = {}
         self._unwritten: dict[str, Outcome] = {}
         self._started = self._written = time.monotonic()
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
 
     def expect(self, rows: Sequence[Row]) -> tuple[Ticket, list[Row]]:
         """Also returns a row for each episode that is neither finished nor on its way."""
         ticket, new, finished = Ticket(), [], []
-        with self.lock:
+        with self._lock:
             self.write()
             self.rows += rows
             for row in rows:
@@ -56,7 +56,7 @@ class Ledger:
         return ticket, new
 
     def enter(self, results: Sequence[Outcome | Crash]) -> None:
-        with self.lock:
+        with self._lock:
             ends_a_stage = False
             for result in results:
                 for ticket in self._awaited[result.key][1]:
@@ -75,7 +75,7 @@ class Ledger:
                 self.write()
 
     def write(self) -> None:
-        with self.lock:
+        with self._lock:
             outcomes, self._unwritten = list(self._unwritten.values()), {}
             if outcomes:
                 self._folder.check_still_writer()

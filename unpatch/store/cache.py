@@ -1,8 +1,10 @@
 """Finished episodes by key, with the activations and frames that some of them recorded."""
 
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +13,15 @@ import pyarrow.compute as pc
 from unpatch.episode import Episode, Outcome
 from unpatch.store.outcomes import episodes_table, recording_tables
 from unpatch.store.place import Place
-from unpatch.store.shards import DamagedError, Tail, read_all, read_parquet, set_aside, shards_in
+from unpatch.store.shards import (
+    BYTES_PER_SHARD,
+    DamagedError,
+    Tail,
+    read_all,
+    read_parquet,
+    set_aside,
+    shards_in,
+)
 
 RECORDINGS = ("activations", "frames")
 
@@ -41,16 +51,10 @@ class EpisodeCache:
         return self._success[episode.key]
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
-        with self._lock:
-            if self._tail.is_full:
-                self._tail = Tail()
-            recorded = []
-            for kind, table in recording_tables(outcomes).items():
-                self._tail.append(self._folder / kind, table)
-                recorded += [(kind, key) for key in table["key"].unique().to_pylist()]
-            episodes = episodes_table(outcomes)
-            self._tail.append(self._folder / "episodes", episodes)
-            self._index(self._tail.name, episodes, recorded)
+        """A shard's worth at a time, however many come at once: readers hold a whole shard."""
+        shard_numbers = np.cumsum([outcome.nbytes for outcome in outcomes]) // BYTES_PER_SHARD
+        for _, group in itertools.groupby(zip(shard_numbers, outcomes, strict=True), itemgetter(0)):
+            self._append([outcome for _, outcome in group])
 
     def tidy(self) -> list[Place]:
         """Sets damaged shards aside and returns them. Removes recordings that lack episodes."""
@@ -88,6 +92,18 @@ class EpisodeCache:
             )
             for calls in self._recordings("frames", episodes)
         ]
+
+    def _append(self, outcomes: Sequence[Outcome]) -> None:
+        with self._lock:
+            if self._tail.is_full:
+                self._tail = Tail()
+            recorded = []
+            for kind, table in recording_tables(outcomes).items():
+                self._tail.append(self._folder / kind, table)
+                recorded += [(kind, key) for key in table["key"].unique().to_pylist()]
+            episodes = episodes_table(outcomes)
+            self._tail.append(self._folder / "episodes", episodes)
+            self._index(self._tail.name, episodes, recorded)
 
     def _recordings(
         self, kind: str, episodes: Sequence[Episode], layer: int | None = None
