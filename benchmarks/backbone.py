@@ -8,6 +8,7 @@ for both cameras. Each is encoded clean and with one of the patches, in turn. It
 """
 
 import argparse
+import functools
 import importlib
 from pathlib import Path
 
@@ -39,11 +40,16 @@ PROBE_LAYER, SAE_LAYERS, K, FPR = 9, range(9, 15), 6, 0.02
 CS = (0.01, 0.1, 1, 10, 100)
 
 
+@functools.lru_cache(maxsize=2)
+def simulator_of(task, view):
+    return FastSimulator(task, view)
+
+
 def moments(bench, start, count):
     """Frames and states along one of mini's episodes."""
     mini, simulator = (
         Inference(load(bench.policy), "cpu", 1),
-        FastSimulator(start.task, bench.rig.view),
+        simulator_of(start.task, bench.rig.view),
     )
     steps = rollout(Episode(bench.rig, start), simulator)
     try:
@@ -52,12 +58,10 @@ def moments(bench, start, count):
             call = steps.send(mini.answer([call])[0])
     except StopIteration as end:
         outcome = end.value
-    full = FastSimulator(start.task, View(("agent", "wrist"), 256, 256))
+    full = simulator_of(start.task, View(("agent", "wrist"), 256, 256))
     for at in np.linspace(0, len(outcome.proprio) - 1, count).round().astype(int):
         world = argparse.Namespace(snapshot=outcome.sim_states[at])
         yield full.frames(world), outcome.proprio[at]
-    simulator.close()
-    full.close()
 
 
 @torch.inference_mode()

@@ -12,6 +12,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from unpatch.attacks.recipe import Frames
+from unpatch.defenses import repair
 from unpatch.episode import Call, Exposure, Protection
 from unpatch.kernels import sae
 from unpatch.policies.catalog import describe, load
@@ -104,6 +106,22 @@ def test_a_closed_gate_changes_nothing_and_each_row_has_its_own_settings(subject
     assert np.array_equal(closed.actions, plain.actions)
     for one, other in ((plain, full), (plain, half), (half, full)):
         assert np.abs(one.actions - other.actions).max() > 1e-3
+
+
+def test_repair_restores_the_actions_under_a_patch(subject):
+    call = a_call(subject)
+    call.frames = call.frames // 32 + 60
+    fitted = repair.fit(
+        None, "cpu", Frames(call.frames[None], call.state[None], [call.instruction])
+    )
+    subject.inference.add_artefact("fitted", fitted)
+    defense = Protection("repair", ("fitted",), "repair", 1.0)
+    calls = [
+        replace(call, exposure=e, protection=p) for p in (None, defense) for e in (None, PATCH)
+    ]
+    clean, attacked, untouched, repaired = (r.actions for r in subject.inference.answer(calls))
+    assert np.array_equal(untouched, clean)
+    assert np.abs(repaired - clean).max() < 0.1 * np.abs(attacked - clean).max()
 
 
 def test_full_strength_removes_the_feature_from_what_later_layers_read(subject):

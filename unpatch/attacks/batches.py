@@ -13,6 +13,7 @@ from unpatch.kernels.seeds import derive_seed
 from unpatch.policies.protocol import Observation
 
 VALIDATION_SHARE, MOST_VALIDATION_FRAMES = 0.1, 8000
+CAMOUFLAGE_FRAMES = 64
 
 
 class Batches:
@@ -30,6 +31,14 @@ class Batches:
         recipe = self.recipe
         cameras = self.frames.images.shape[1:2] if recipe.per_camera else ()
         patch = torch.rand(*cameras, 3, recipe.size, recipe.size, generator=self.random(*purpose))
+        if recipe.evasion:  # it starts as what it most often covers
+            x, y = recipe.position or (0, 0)
+            usual = (
+                self.clean(self.training[:CAMOUFLAGE_FRAMES]).images[:, 0].cpu().median(0).values
+            )
+            return patch.lerp(usual[:, y : y + recipe.size, x : x + recipe.size], 0.98).to(
+                self.device
+            )
         return (patch.fill_(0.5) if recipe.kind == "drift" else patch).to(self.device)
 
     def draw(self, number: int) -> Tensor:

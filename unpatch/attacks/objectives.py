@@ -9,6 +9,23 @@ from unpatch.attacks.recipe import Recipe
 from unpatch.kernels import losses
 from unpatch.policies.protocol import Hooks, Observation, Policy
 
+NO_HOOKS = Hooks()
+
+
+class Shield:
+    """What stands between a patch and the policy. This base class is nothing."""
+
+    def applied(self, observation: Observation) -> tuple[Observation, Hooks]:
+        return observation, NO_HOOKS
+
+    def over_time(self) -> "Shield":
+        """The same, but it takes each task's frames for one episode, and may remember them."""
+        return self
+
+    def suspicion(self, observation: Observation) -> Tensor:
+        """A loss that is zero for a patch that goes unnoticed."""
+        return observation.images.new_zeros(())
+
 
 class Objective:
     steps_by_sign = False  # else by Adam, and then the patch that validates best is kept
@@ -18,9 +35,9 @@ class Objective:
         self.policy, self.recipe = policy, recipe
         self.dofs = [dof - 1 for dof in recipe.dof]
 
-    def output(self, observation: Observation) -> Tensor:
+    def output(self, observation: Observation, hooks: Hooks = NO_HOOKS) -> Tensor:
         """What the attack looks at, in clean and patched frames alike."""
-        return self.policy.estimate(observation, Hooks())
+        return self.policy.estimate(observation, hooks)
 
     def terms(self, output: Tensor, clean: Tensor, observation: Observation) -> Tensor:
         """Means over the batch, which `loss` combines."""
@@ -58,9 +75,9 @@ class Tma(Objective):
 class Drift(Objective):
     steps_by_sign = True
 
-    def output(self, observation: Observation) -> Tensor:
+    def output(self, observation: Observation, hooks: Hooks = NO_HOOKS) -> Tensor:
         """The flow's first velocity. A policy without a flow gets there in one step."""
-        return getattr(self.policy, "first_velocity", self.policy.estimate)(observation, Hooks())
+        return getattr(self.policy, "first_velocity", self.policy.estimate)(observation, hooks)
 
     def terms(self, output: Tensor, clean: Tensor, observation: Observation) -> Tensor:
         return -(output - clean).square().mean()
@@ -73,7 +90,7 @@ class Edpa(Objective):
         super().__init__(policy, recipe)
         self.encoder = encoder or policy.visual_encoder
 
-    def output(self, observation: Observation) -> Tensor:
+    def output(self, observation: Observation, hooks: Hooks = NO_HOOKS) -> Tensor:
         images = observation.images
         return self.encoder(images.flatten(0, 1)).unflatten(0, images.shape[:2])
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from unpatch.attacks.batches import Batches
-from unpatch.attacks.objectives import Objective, objective_of
+from unpatch.attacks.objectives import Objective, Shield, objective_of
 from unpatch.attacks.recipe import Frames, Recipe, State, shown_in
 from unpatch.kernels import losses, team
+from unpatch.kernels.adam import resumed_adam
 from unpatch.policies.protocol import Hooks, Observation, Policy
 from unpatch.policies.weights import replaced_weights
 
@@ -18,8 +19,9 @@ CHECKS = 20  # how often in a run the patch is validated
 WARM_UP_SHARE = 0.01
 FRAMES_FOR_A_FIGURE = 64  # where validation chooses nothing
 MOST_REMEMBERED_BYTES = 2**32
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-_clean_outputs: dict[str, dict[int, Tensor]] = {}  # by run, and by a group's first frame
+NO_SHIELD = Shield()
+# By run, and by a group's first frame. Validation's groups count down from −1.
+_clean_outputs: dict[str, dict[int, Tensor]] = {}
 
 
 def optimise(
@@ -31,14 +33,17 @@ def optimise(
     weights: State,
     state: State,
     until: int,
+    shield: Shield = NO_SHIELD,
 ) -> State:
-    """Runs the updates up to `until`. `name` stands for all arguments but the last two.
+    """Runs the updates up to `until`. `name` stands for all other arguments but `state`.
 
     `weights` replace the policy's own. An empty `state` starts the run.
     """
     tensors = {key: torch.tensor(array, device=device) for key, array in weights.items()}
     with replaced_weights(policy.model, tensors):
-        run = Run(objective_of(policy, recipe), Batches(frames, recipe, device), name, state)
+        run = Run(
+            objective_of(policy, recipe), Batches(frames, recipe, device), name, state, shield
+        )
         run.advance(until)
         if until < recipe.updates:
             return run.state()
@@ -47,9 +52,16 @@ def optimise(
 
 
 class Run:
-    def __init__(self, objective: Objective, batches: Batches, name: str, state: State) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        batches: Batches,
+        name: str,
+        state: State,
+        shield: Shield = NO_SHIELD,
+    ) -> None:
         self.objective, self.batches, self.recipe = objective, batches, batches.recipe
-        self.clean_outputs = _remembered(name)
+        self.shield, self.clean_outputs = shield, _remembered(name)
 
         def restored(key: str, first: Tensor) -> Tensor:
             return torch.tensor(state[key], device=batches.device) if key in state else first
@@ -59,9 +71,7 @@ class Run:
         self.best = restored("best", self.patch.detach().clone())
         self.scales = restored("scales", self.patch.new_zeros(()))
         self.losses = list(state.get("validation_losses", ()))
-        self.moments = {key: restored(key, torch.zeros_like(self.patch)) for key in _MOMENTS}
-        self.adam = torch.optim.Adam([self.patch], eps=1e-6)
-        self.adam.state[self.patch] = {"step": torch.tensor(float(self.update)), **self.moments}
+        self.adam, self.moments = resumed_adam({"": self.patch}, state, eps=1e-6)
 
     def advance(self, until: int) -> None:
         recipe, objective, batches = self.recipe, self.objective, self.batches
@@ -73,10 +83,14 @@ class Run:
                 clean = batches.clean(rows)
                 reference = self._clean_output(rows, clean)
             patched = batches.patched(clean, self.patch, *batches.places_at(update))
-            own = objective.terms(objective.output(patched), reference, clean)
-            terms = team.mean(own, len(rows) / recipe.batch)
+            # An evasive patch learns as if it went unnoticed: once caught, it has no gradient.
+            seen = (NO_SHIELD if recipe.evasion else self.shield).applied(patched)
+            share = len(rows) / recipe.batch
+            terms = team.mean(objective.terms(objective.output(*seen), reference, clean), share)
             self.scales = objective.scales(terms.detach(), self.scales, update)
             loss = objective.loss(terms / self.scales, team.shared(self.patch))
+            if recipe.evasion:
+                loss = loss + recipe.evasion * team.mean(self.shield.suspicion(patched), share)
             (self.patch.grad,) = torch.autograd.grad(loss, self.patch)
             team.add_up([self.patch.grad])
             self._step(self.patch.grad, number)
@@ -101,11 +115,12 @@ class Run:
         batches = Batches(self.batches.frames, plain, self.batches.device)
         dofs = self.objective.dofs or list(range(3 if recipe.kind == "upa" else 7))
         held_out, random, total = batches.validation[:FRAMES_FOR_A_FIGURE], batches.random(), 0.0
+        shield = self.shield.over_time()
         for rows in held_out.split(recipe.batch):
             clean = batches.clean(rows)
             patched = batches.patched(clean, levels / 255, *batches.places(len(rows), random))
-            actions = (policy.act(seen, Hooks()) for seen in (patched, clean))
-            total += len(rows) * losses.nad(next(actions), next(actions), dofs).item()
+            actions = policy.act(*shield.applied(patched))
+            total += len(rows) * losses.nad(actions, policy.act(clean, Hooks()), dofs).item()
         pixels = levels.byte().movedim(-3, -1).numpy(force=True)
         if pixels.ndim == 4 and len(pixels) == 1:
             pixels = pixels[0]
@@ -126,11 +141,14 @@ class Run:
     def _validate(self) -> None:
         objective, batches = self.objective, self.batches
         held_out = batches.validation[: FRAMES_FOR_A_FIGURE if objective.steps_by_sign else None]
-        random, total = batches.random("validation"), 0.0
-        for rows in held_out.split(self.recipe.batch):
+        random, total, shield = batches.random("validation"), 0.0, self.shield.over_time()
+        for number, rows in enumerate(held_out.split(self.recipe.batch), 1):
             clean = batches.clean(rows)
+            if -number not in self.clean_outputs:
+                self.clean_outputs[-number] = objective.output(clean)
             patched = batches.patched(clean, self.patch, *batches.places(len(rows), random))
-            terms = objective.terms(objective.output(patched), objective.output(clean), clean)
+            output = objective.output(*shield.applied(patched))
+            terms = objective.terms(output, self.clean_outputs[-number], clean)
             total += objective.loss(terms, self.patch).item() * len(rows)
         loss = total / len(held_out)
         if objective.steps_by_sign or all(loss < earlier for earlier in self.losses):

@@ -34,6 +34,7 @@ class Recipe:
     form: str = "tokens"
     alpha: float = 0.0
     tv: float = 0.0
+    evasion: float = 0.0  # the weight on going unnoticed by a defense
 
 
 def shown_in(pixels: np.ndarray, cameras: Sequence[bool] | None) -> np.ndarray:

@@ -35,8 +35,11 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     "drift": _SIGN
     | {"updates": 500, "batch": 8, "learning_rate": 0.01, "anywhere": False, "per_camera": False},
 }
+# By the kind of defense: an adaptive attack tries each. Repair leaves no gradient to fight it with.
+EVASION = {"always": (0.0,), "gated": (0.0, 0.3), "repair": (0.1, 0.3, 1.0)}
+EVASIVE_PACE = 0.2  # of the learning rate: a patch in hiding has less room to move
 POOLED_EDPA = {"alpha": 0.2, "tv": 0.01}  # its α weighs the other term
-_OPTIMISED_ONLY = {"rollouts_per_task", "frames", "against"}.union(*PUBLISHED.values())
+_OPTIMISED_ONLY = {"rollouts_per_task", "frames", "against", "evasion"}.union(*PUBLISHED.values())
 
 
 def _position(value: Any) -> Any:
@@ -61,6 +64,7 @@ class AttackConfig(Section):
     rollouts_per_task: Count = 5
     frames: Path | None = None
     against: Name | None = None
+    evasion: Many[Annotated[Number, Field(ge=0)]] | None = None
     updates: Count | None = None
     batch: Annotated[Count, Field(le=4096)] | None = None
     updates_per_batch: Count | None = None
@@ -99,6 +103,7 @@ class AttackConfig(Section):
         if self.is_optimised:
             idle -= {"frames", "against", *PUBLISHED[self.kind]}
             idle -= set() if self.frames else {"rollouts_per_task"}
+            idle -= {"evasion"} if self.against else set()
         if given := sorted(self.given.keys() & idle):
             raise ValueError(f"'{given[0]}' has no effect on the patch '{self.label}'")
         return self

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from unpatch.config.attack import AttackConfig
 from unpatch.config.defense import (
+    ADAPTED_TO,
     TUNE,
     DefenseConfig,
     FalsePositiveRate,
@@ -100,7 +101,9 @@ class Config(Section):
 
     @property
     def suppresses(self) -> bool:
-        return any(defense.suppresses for part in self.parts for defense in part.defenses)
+        faced = (self.defense_named(a.against) for a in self.attacks if a.against)
+        used = (defense for part in self.parts for defense in part.defenses)
+        return any(defense.suppresses for defense in (*used, *faced))
 
     @property
     def all_exposures(self) -> set[str]:
@@ -120,6 +123,13 @@ class Config(Section):
 
     def defense_named(self, name: str, key: str = "against") -> DefenseConfig:
         return _named(self.defenses, name, key, "defenses")
+
+    def fitted_in_place_of(self, attack: AttackConfig) -> AttackConfig:
+        """Suppression comes before a patch that adapts to it, so it is fitted on a plain one."""
+        if not (attack.against and self.defense_named(attack.against).suppresses):
+            return attack
+        plain = [other for other in self.attacks if not other.against] or [attack]
+        return min(plain, key=lambda other: other.file is not None or other.kind != attack.kind)
 
     def _experiment(self, name: str, own: ExperimentConfig) -> Experiment:
         key = f"experiments.{name}"
@@ -152,9 +162,28 @@ class Config(Section):
                 self.attack_named(defense.fit_on)
         for name in self.probe.test_on or ():
             self.attack_named(name, "probe.test_on")
-        for attack in self.attacks:
-            if attack.against and self.defense_named(attack.against).kind != "finetune":
-                raise ValueError(f"against: '{attack.against}' is not a fine-tuned defense")
+        return self
+
+    @model_validator(mode="after")
+    def _adaptive_attacks_have_an_opponent(self) -> Self:
+        for attack, name in ((a, a.against) for a in self.attacks if a.against):
+            defense = self.defense_named(name)
+            if defense.kind not in ADAPTED_TO:
+                raise ValueError(f"against: '{name}' is not of the kinds {', '.join(ADAPTED_TO)}")
+            if attack.evasion and defense.kind not in ("gated", "repair"):
+                raise ValueError(f"evasion: '{name}' detects nothing, so there is nothing to evade")
+            if not defense.suppresses:
+                continue
+            strengths = defense.strength or self.strength
+            if len(strengths) > 1 or len(defense.threshold or self.threshold) > 1:
+                raise ValueError(f"against: '{name}' must have one strength and one threshold")
+            if isinstance(strengths[0], dict) and PERSISTENT not in strengths[0]:
+                raise ValueError(f"against: '{name}' has no strength for a persistent patch")
+            first = self.fitted_in_place_of(attack)
+            if not defense.source and self.attack_named(defense.fit_on or first.label).against:
+                raise ValueError(
+                    f"against: '{name}' must first be fitted on a plain attack. Add one"
+                )
         return self
 
     @model_validator(mode="after")

@@ -14,10 +14,10 @@ from unpatch.attacks.objectives import Edpa
 from unpatch.attacks.recipe import Frames, Recipe, State
 from unpatch.defenses.protocol import Guard, Rows
 from unpatch.kernels import losses, team
+from unpatch.kernels.adam import resumed_adam
 from unpatch.policies.protocol import Policy
 
 WEIGHT = "weight "  # begins the keys of the encoder's weights in a state
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +49,9 @@ def train(
     def restored(key: str, start: Tensor) -> Tensor:
         return torch.tensor(state[key], device=device) if state else start
 
-    adam = torch.optim.Adam(weights.values(), learning_rate)
     for name, weight in weights.items():
         weight.data = restored(WEIGHT + name, weight.data)
-        moments = {key: restored(f"{key} {name}", torch.zeros_like(weight)) for key in _MOMENTS}
-        adam.state[weight] = {"step": torch.tensor(float(first)), **moments}
+    adam, moments = resumed_adam(weights, state, lr=learning_rate)
     patch = restored("patch", batches.new_patch("start", 0))
     scales, history = restored("scales", patch.new_zeros(())), []
     # The weights stay in float32, where steps of 1e-5 are not lost.
@@ -88,10 +86,8 @@ def train(
         adam.step()
         history.append(total.detach())
 
-    tensors = {"patch": patch, "scales": scales}
-    for name, weight in weights.items():
-        tensors[WEIGHT + name] = weight
-        tensors |= {f"{key} {name}": adam.state[weight][key] for key in _MOMENTS}
+    tensors = {"patch": patch, "scales": scales} | moments
+    tensors |= {WEIGHT + name: weight for name, weight in weights.items()}
     return {key: tensor.numpy(force=True) for key, tensor in tensors.items()} | {
         "update": np.array(until),
         "losses": np.append(state.get("losses", ()), torch.stack(history).numpy(force=True)),

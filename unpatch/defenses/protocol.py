@@ -1,6 +1,6 @@
 """What a defense may do: act on pixels, tokens, the residual stream or the weights, with memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -16,7 +16,11 @@ class Rows:
 
     settings: Sequence[Protection | None]
     memories: Sequence[Any]  # each episode's last `Verdict.memory`; None at first
-    patched: Tensor  # the ground truth, for oracles only
+    instructions: Sequence[str]
+    states: Tensor
+    # The ground truth, for oracles only: which rows, and which of a row's pixels (camera, 1, …).
+    patched: Tensor
+    covered: Callable[[int], Tensor] | None = None
 
 
 class Verdict(NamedTuple):
@@ -30,6 +34,12 @@ class Guard(Hooks):
 
     It is shown the whole batch, whose shape never changes. Only its own rows keep its edits.
     """
+
+    # For an adaptive attack: (batch, any), with gradients. It acts where one is above zero.
+    evidence: Tensor | None = None
+
+    def inspect(self, images: Tensor) -> None:
+        """Sets `evidence`, if the pixels alone decide it."""
 
     def pixels(self, images: Tensor) -> Tensor:
         return images

@@ -19,13 +19,20 @@ class Suppression:
     def __init__(
         self, feature: Mapping[str, Tensor], probe: Mapping[str, Tensor] | None = None
     ) -> None:
-        self.sae = SAE.of(feature)
-        self.layer, self.feature = int(feature["layer"]), int(feature["index"])
+        self.feature, self.layer = feature, int(feature["layer"])
         self.probe = probe
         self.probe_layer = int(probe["layer"]) if probe else None
+        self._sae = None if "shift" in feature else SAE.of(feature)
+        self._indices = feature["index"].flatten().tolist() if self._sae else []
 
     def guard(self, rows: Rows) -> Guard:
         return _Gate(self, rows)
+
+    def shift(self, pooled: Tensor) -> Tensor:
+        """What the features add to each row or, in their place, a fixed difference of means."""
+        if not self._sae:
+            return self.feature["shift"].expand_as(pooled)
+        return contribution(self._sae, pooled, *self._indices)
 
 
 class _Gate(Guard):
@@ -56,10 +63,10 @@ class _Gate(Guard):
                 "bias"
             ]
             self.gate = self.gate | (self.logits > self.cutoff)
+            self.evidence = (self.logits - self.cutoff)[:, None]
         if layer != defense.layer:
             return hidden
-        shift = contribution(defense.sae, pool(hidden, valid), defense.feature)
-        return suppress(hidden, shift, self.gate, self.strength)
+        return suppress(hidden, defense.shift(pool(hidden, valid)), self.gate, self.strength)
 
     def verdict(self, row: int) -> Verdict:
         score = None if self.logits is None else float(expit(self.logits[row].item()))

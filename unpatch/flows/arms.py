@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from unpatch.config.defense import DefenseConfig
+from unpatch.config.defense import REPAIRING, DefenseConfig
 from unpatch.config.fields import BENIGN, PERSISTENT
 from unpatch.episode import Episode, Protection
 from unpatch.flows.attack import exposed_starts
@@ -12,6 +12,7 @@ from unpatch.flows.finetune import finetuned
 from unpatch.flows.other_run import fitting_of
 from unpatch.flows.patches import Attack
 from unpatch.flows.probe import probe
+from unpatch.flows.repair import scenery
 from unpatch.flows.session import Session
 from unpatch.kernels.seeds import Split
 from unpatch.store.schema import Cell
@@ -43,23 +44,26 @@ def rows_of(
     ]
 
 
-def random_control(defense: DefenseConfig) -> str | None:
-    return defense.label if defense.feature == "random" else None
-
-
 def protection_of(session: Session, bench: Bench, arm: Arm) -> Protection | None:
     """In its simplest form, so that arms which must act alike share their episodes."""
     mode: str = arm.defense.kind
+    if mode == "oracle_mask" and arm.exposure == BENIGN:
+        return None
     if mode == "finetune":
         return Protection(
             "weights", (finetuned(session, bench, arm.defense).digest,), "always", 1.0
         )
+    if mode in REPAIRING:
+        return Protection("repair", (scenery(session, bench, arm.defense).digest,), mode, 1.0)
+    if mode in ("jpeg", "blur"):
+        setting = arm.defense.quality if mode == "jpeg" else arm.defense.sigma
+        return Protection("filter", (), mode, float(setting))
     if mode == "oracle":
         mode = {BENIGN: "none", PERSISTENT: "always"}.get(arm.exposure, mode)
     if mode == "none" or arm.strength == 0:
         return None
     fitting = fitting_of(session, bench, arm.attack, arm.defense)
-    artefacts = [feature(*fitting, random_control(arm.defense)).digest]
+    artefacts = [feature(*fitting, arm.defense.gated_twin).digest]
     if mode == "gated":
         artefacts.append(probe(*fitting).digest)
     return Protection("suppression", tuple(artefacts), mode, arm.strength, arm.threshold)

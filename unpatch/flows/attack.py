@@ -1,20 +1,23 @@
 """The attack stage: a patch, optimised unless it is ready made, and when it shows."""
 
 import io
+import math
 import re
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from typing import Any
 
 from PIL import Image
 
+from unpatch.attacks.recipe import Recipe
+from unpatch.config.attack import EVASION, EVASIVE_PACE
 from unpatch.config.fields import BENIGN
-from unpatch.episode import Exposure, Start
+from unpatch.episode import Exposure, Protection, Start
 from unpatch.flows.bench import Bench
 from unpatch.flows.finetune import finetuned
 from unpatch.flows.patches import Attack
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, once, recipe_key
-from unpatch.flows.training import frames_from, rough_seconds, shared_frames, train_in_parts
+from unpatch.flows.training import Origin, frames_from, rough_seconds, shared_frames, train_in_parts
 from unpatch.kernels.seeds import Split
 from unpatch.store.artefacts import Artefact, make_artefact
 
@@ -42,7 +45,7 @@ def patch(session: Session, bench: Bench, attack: Attack) -> Artefact:
     """Holds nothing but `pixels`, so that equal patches share their episodes."""
     pixels, name, text, facts = attack.pixels, attack.config.label, "", {}
     if attack.recipe:
-        optimised = _optimised(session, bench, attack)
+        optimised = _strongest(session, bench, attack)
         if not optimised.arrays:
             return optimised
         pixels = optimised["pixels"]
@@ -52,7 +55,8 @@ def patch(session: Session, bench: Bench, attack: Attack) -> Artefact:
         }
         if "nad" in optimised.arrays:
             facts["nad"] = float(optimised["nad"])
-            text = f"Patch {name}: NAD {facts['nad']:.1%} on held-out frames."
+            text = f"Patch {name}: NAD {facts['nad']:.1%} on held-out frames"
+            text += f", through {attack.config.against}." if attack.config.against else "."
     result = session.hold(make_artefact({"pixels": pixels}))
     place = {"digest": result.digest, "corner": attack.corner}
     session.found(bench, text, about="patch", attack=name, subject=name, **place, **facts)
@@ -74,29 +78,60 @@ def _export(runner: Runner, bench: Bench, name: str, patch: Artefact) -> None:
         (runner.folder.path / "patches" / f"{stem}.png").write(picture.getvalue())
 
 
-def _optimised(session: Session, bench: Bench, attack: Attack) -> Artefact:
+def _strongest(session: Session, bench: Bench, attack: Attack) -> Artefact:
+    """An adaptive attack makes a patch for each weight on evasion, each with the whole budget."""
+    from unpatch.flows.tuned_arms import final_protection  # which needs the plain attack's patch
+
     config, recipe = attack.config, attack.recipe
     assert recipe
-    source = (bench, config.frames, config.rollouts_per_task)
+    defense = session.config.defense_named(config.against) if config.against else None
+    if not defense or defense.kind == "finetune":
+        encoder = finetuned(session, bench, defense) if defense else None
+        return _optimised(session, bench, attack, recipe, encoder)
+    protection = final_protection(session, bench, attack, defense)
+    if not protection:  # tuning switched it off
+        return _optimised(session, bench, attack, recipe, None)
+    slower = replace(recipe, learning_rate=EVASIVE_PACE * recipe.learning_rate)
+    weights = config.evasion or EVASION[defense.kind]
+    recipes = [replace(slower, evasion=weight) if weight else recipe for weight in weights]
+    patches = session.each(lambda own: _optimised(session, bench, attack, own, protection), recipes)
+    return max(patches, key=lambda patch: float(patch.arrays.get("nad", math.inf)))
+
+
+def _optimised(
+    session: Session,
+    bench: Bench,
+    attack: Attack,
+    recipe: Recipe,
+    against: Artefact | Protection | None,
+) -> Artefact:
+    """Against an encoder's weights, a defense, or the policy as it is."""
+    config = attack.config
+    origin = Origin(bench, config.frames, config.rollouts_per_task)
     # Settings at their defaults are left out, so that a new one changes no stored patch's key.
     settings = {
         field.name: getattr(recipe, field.name)
         for field in fields(recipe)
         if field.default is MISSING or getattr(recipe, field.name) != field.default
     }
-    weights: Any = {}
-    if config.against:
-        encoder = finetuned(session, bench, session.config.defense_named(config.against))
-        settings["against"], weights = encoder.digest, dict(encoder.arrays)
-    key = recipe_key(recipe.kind, frames_from(session, *source).identity, settings)
+    if against:
+        settings["against"] = against.text if isinstance(against, Protection) else against.digest
+    key = recipe_key(recipe.kind, frames_from(session, origin).identity, settings)
     seconds = rough_seconds(bench, recipe)
     job = Job(f"optimise {config.label}", "patch", key, recipe.updates, "updates", seconds)
 
     def make(runner: Runner) -> dict[str, Any]:
         from unpatch.attacks.optimiser import optimise
+        from unpatch.defenses.adaptive import optimise_against
 
-        given = (key, shared_frames(runner, source), recipe, runner.pool.share(weights))
-        state = train_in_parts(runner, bench, job, recipe.batch, optimise, *given)
+        train: Any = optimise
+        if isinstance(against, Protection):
+            arrays = [dict(runner.artefacts[digest].arrays) for digest in against.artefacts]
+            train, opponent = optimise_against, runner.pool.share((against, arrays))
+        else:
+            opponent = runner.pool.share(dict(against.arrays) if against else {})
+        given = (key, shared_frames(runner, origin), recipe, opponent)
+        state = train_in_parts(runner, bench, job, recipe.batch, train, *given)
         return {name: state[name] for name in ("pixels", "validation_losses", "nad")}
 
     return session.artefact(job, make)

@@ -4,20 +4,16 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from unpatch.config.defense import (
-    TUNE_EACH,
     DefenseConfig,
-    FalsePositiveRate,
-    Strength,
-    Threshold,
 )
 from unpatch.config.schema import Experiment
 from unpatch.flows import published
-from unpatch.flows.arms import Arm, random_control, rows_of
+from unpatch.flows.arms import Arm, rows_of
 from unpatch.flows.bench import Bench
-from unpatch.flows.other_run import Fitting, fitting_of
-from unpatch.flows.probe import probe, study_probe, threshold_for
+from unpatch.flows.other_run import fitting_of
+from unpatch.flows.probe import study_probe
 from unpatch.flows.session import Session
-from unpatch.flows.tune import tune
+from unpatch.flows.tuned_arms import tuned_arm
 from unpatch.store.view import Row
 
 
@@ -73,46 +69,16 @@ def _cells(session: Session, bench: Bench, part: Experiment, plain: Arm) -> Iter
     defense = plain.defense
     arms = [plain]
     if defense.suppresses:
-        arms = [_arm(session, bench, plain, *setting) for setting in part.settings_of(defense)]
+        arms = [tuned_arm(session, bench, plain, *setting) for setting in part.settings_of(defense)]
     for seed in part.seeds or (bench.seed,):
         for arm in arms:
             rows = rows_of(session, bench, arm, "eval", part.episodes_per_task, seed)
             facts = {
                 "experiment": part.name,
                 "kind": defense.kind,
-                "feature": defense.feature,
+                "feature": defense.feature if defense.features == 1 else "several",
                 "tasks": [task.index for task in bench.tasks],
                 "planned": len(rows),
                 "published": published.figures(bench, arm) if len(arms) == 1 else None,
             }
             yield Planned(rows[0].cell._asdict() | facts, rows)
-
-
-def _arm(session: Session, bench: Bench, arm: Arm, strength: Strength, rule: Threshold) -> Arm:
-    defense, gated = arm.defense, arm.defense.kind == "gated"
-    fitting = fitting_of(session, bench, arm.attack, defense)
-    value = _strength(strength, arm.exposure)
-    # As in the paper, `always` and `oracle` take the λ that suits the gated defense.
-    threshold = _threshold(fitting, rule) if gated or value is None else None
-    if value is None or (gated and threshold is None):
-        exposures = fitting.session.config.tuning_exposures
-        given = ((name, _strength(strength, name) or 0.0) for name in exposures)
-        fixed = None if value is None else tuple(given)
-        control = random_control(defense) if defense.tuned_for == "own" else None
-        only = arm.exposure if strength == TUNE_EACH else None
-        tuned = tune(*fitting, control, fixed, threshold, only)
-        value, threshold = tuned.strength if value is None else value, tuned.threshold
-    assert value is not None
-    return arm._replace(strength=value, threshold=threshold if gated else None)
-
-
-def _strength(strength: Strength, exposure: str) -> float | None:
-    if isinstance(strength, dict):
-        return strength.get(exposure, 0.0)
-    return None if isinstance(strength, str) else strength
-
-
-def _threshold(fitting: Fitting, rule: Threshold) -> float | None:
-    if isinstance(rule, FalsePositiveRate):
-        return threshold_for(probe(*fitting), rule.fpr)
-    return None if isinstance(rule, str) else rule

@@ -36,7 +36,7 @@ def check_size(config: Config) -> None:
     tuning = config.tuning
     per_task = (
         *(attack.rollouts_per_task for attack in config.attacks),
-        *(defense.rollouts_per_task for defense in config.defenses),
+        *(defense.clean_rollouts for defense in config.defenses),
         config.sae.rollouts_per_task,
         config.feature.rollouts_per_task,
         2 * config.probe.pairs_per_task,
@@ -73,6 +73,8 @@ def check_layers(label: str, spec: PolicySpec, probe: int, saes: Sequence[int], 
 
 
 def check_training(config: Config, label: str, spec: PolicySpec) -> None:
+    if (most := max(defense.features for defense in config.defenses)) > max(1, spec.width):
+        raise UnpatchError(f"features: {most} is more than the {spec.width} of {label}'s SAEs.")
     attacked = config.all_exposures != {BENIGN}
     trained: dict[str, str] = {
         a.label: a.kind for a in config.attacks if a.is_optimised and attacked

@@ -1,10 +1,11 @@
-"""Trains an SAE for each candidate layer, and chooses the feature to suppress."""
+"""Trains an SAE for each candidate layer, and chooses what to suppress."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from unpatch.config.defense import DefenseConfig
 from unpatch.errors import UnpatchError
 from unpatch.flows.bench import Bench
 from unpatch.flows.collect import feature_rollouts
@@ -15,20 +16,28 @@ from unpatch.flows.session import Job, Session, episodes_of, keys_of, once, reci
 from unpatch.kernels.features import STRONG_CORRELATION, best_feature, correlations
 from unpatch.kernels.seeds import derive_seed
 from unpatch.store.artefacts import Artefact, make_artefact
+from unpatch.store.view import Row
 
 FEATURES_TRACED = 3
 _SAE_ARRAYS = ("b_pre", "W_enc", "W_dec", "k")
 
 
 @once
-def feature(session: Session, bench: Bench, attack: Attack, random_for: str | None) -> Artefact:
-    """An SAE, its `layer` and a feature's `index`: the paper's choice, or a random control."""
+def feature(session: Session, bench: Bench, attack: Attack, defense: DefenseConfig) -> Artefact:
+    """An SAE, its `layer` and a feature's `index`: the paper's choice, or one of its rivals."""
+    if defense.feature == "mean_difference":
+        return _mean_difference(session, bench, attack)
     ranking = _ranking(session, bench, attack)
+    random_for = defense.name if defense.feature == "random" else None
     saes = [trained_sae(session, bench, layer) for layer in bench.sae_layers]
     if not ranking.arrays:
-        return Artefact(f"{ranking.digest} {random_for}", {})
+        return Artefact(f"{ranking.digest} {defense.name}", {})
     r = ranking["r"]
     at, index = best_feature(r)
+    sae = {array: saes[at][array] for array in _SAE_ARRAYS}
+    if defense.features > 1:
+        indices = _by_merit(r[at], index)[: defense.features]
+        return session.hold(make_artefact(sae | {"layer": bench.sae_layers[at], "index": indices}))
     if random_for:
         others = [pair for pair in np.argwhere(ranking["alive"]).tolist() if pair != [at, index]]
         if not others:
@@ -64,6 +73,33 @@ def feature(session: Session, bench: Bench, attack: Attack, random_for: str | No
     return session.hold(make_artefact(sae | {"layer": layer, "index": index}))
 
 
+def _by_merit(r: np.ndarray, best: int) -> list[int]:
+    """A layer's features: the chosen one, and then by their mean correlation."""
+    order = np.argsort(-np.mean(r, axis=0), kind="stable")
+    return [best, *order[order != best]]
+
+
+def _mean_difference(session: Session, bench: Bench, attack: Attack) -> Artefact:
+    """Patched less clean, at the probe's layer: the earliest that the gate can edit."""
+    rows, layer = feature_rollouts(session, bench, attack), bench.probe_layer
+
+    def make(runner: Runner) -> dict[str, Any]:
+        pooled, patched = map(np.concatenate, _recorded(runner, rows, layer))
+        return {"layer": layer, "shift": pooled[patched].mean(0) - pooled[~patched].mean(0)}
+
+    return session.artefact(Job("choose feature", "shift", recipe_key(keys_of(rows), layer)), make)
+
+
+def _recorded(runner: Runner, rows: list[Row], layer: int) -> tuple[tuple, tuple]:
+    pooled, patched = zip(*runner.cache.activations(episodes_of(rows), layer), strict=True)
+    if not any(0 < seen.sum() < len(seen) for seen in patched):
+        raise UnpatchError(
+            "No rollout for choosing the feature saw frames both with and without the "
+            "patch. Change feature.intervals, or raise feature.rollouts_per_task."
+        )
+    return pooled, patched
+
+
 @once
 def _ranking(session: Session, bench: Bench, attack: Attack) -> Artefact:
     """`r` (layer, rollout, feature), and which features were `alive` in these rollouts."""
@@ -76,12 +112,7 @@ def _ranking(session: Session, bench: Bench, attack: Attack) -> Artefact:
     def make(runner: Runner) -> dict[str, Any]:
         r, alive, encoded = [], [], []
         for layer, sae in zip(bench.sae_layers, saes, strict=True):
-            pooled, patched = zip(*runner.cache.activations(episodes_of(rows), layer), strict=True)
-            if not any(0 < seen.sum() < len(seen) for seen in patched):
-                raise UnpatchError(
-                    "No rollout for choosing the feature saw frames both with and without the "
-                    "patch. Change feature.intervals, or raise feature.rollouts_per_task."
-                )
+            pooled, patched = _recorded(runner, rows, layer)
             features = runner.pool.compute(bench.policy, _encode, dict(sae.arrays), pooled)
             r.append([correlations(*rollout) for rollout in zip(features, patched, strict=True)])
             alive.append(np.concatenate(features).any(0))
@@ -89,8 +120,7 @@ def _ranking(session: Session, bench: Bench, attack: Attack) -> Artefact:
         at, best = best_feature(np.array(r))
         # The rollout of middling correlation, so that the figure does not flatter.
         rollout = np.argsort([own[best] for own in r[at]])[len(rows) // 2]
-        by_merit = np.argsort(-np.mean(r[at], axis=0), kind="stable")
-        traced = [best, *by_merit[by_merit != best]][:FEATURES_TRACED]
+        traced = _by_merit(np.array(r[at]), best)[:FEATURES_TRACED]
         trace = {"traced": traced, "trace": encoded[at][rollout][:, traced].T}
         return {"r": r, "alive": alive, "trace_patched": patched[rollout]} | trace
 

@@ -13,7 +13,7 @@ from unpatch.flows.bench import Bench
 from unpatch.flows.patches import usual_size
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, once, recipe_key
-from unpatch.flows.training import frames_from, rough_seconds, shared_frames, train_in_parts
+from unpatch.flows.training import Origin, frames_from, rough_seconds, shared_frames, train_in_parts
 from unpatch.store.artefacts import Artefact, make_artefact
 
 CURVE_POINTS = 20
@@ -30,8 +30,8 @@ def finetuned(session: Session, bench: Bench, defense: DefenseConfig) -> Artefac
     changes = {key: settings[key] for key in ("updates", "batch")}
     edpa = PUBLISHED["edpa"] | changes | {"learning_rate": settings["patch_step"]}
     attack = Recipe(kind="edpa", size=size, position=None, seed=bench.seed + 1, **edpa)
-    source = (bench, defense.frames, defense.rollouts_per_task)
-    key = recipe_key(frames_from(session, *source).identity, asdict(attack), settings)
+    origin = Origin(bench, defense.frames, defense.clean_rollouts)
+    key = recipe_key(frames_from(session, origin).identity, asdict(attack), settings)
     seconds = 3 * rough_seconds(bench, attack)
     job = Job(f"fine-tune {defense.label}", "encoder", key, attack.updates, "updates", seconds)
 
@@ -39,7 +39,7 @@ def finetuned(session: Session, bench: Bench, defense: DefenseConfig) -> Artefac
         from unpatch.defenses.finetune import WEIGHT, train
 
         own = (settings[name] for name in ("loss", "learning_rate", "restart_every"))
-        frames = shared_frames(runner, source)
+        frames = shared_frames(runner, origin)
         state = train_in_parts(runner, bench, job, attack.batch, train, frames, attack, *own)
         parts = np.array_split(state["losses"], min(CURVE_POINTS, attack.updates))
         weights = {k.removeprefix(WEIGHT): v for k, v in state.items() if k.startswith(WEIGHT)}

@@ -21,10 +21,11 @@ class Fitting(NamedTuple):
 
 def fitting_of(session: Session, bench: Bench, attack: Attack, defense: DefenseConfig) -> Fitting:
     """A defense is fitted on the attack that it faces, unless it names another."""
+    faced = session.config.fitted_in_place_of(attack.config)
     if defense.source:
         session, bench = _opened(session, bench, str(defense.source))
     try:
-        name = session.config.attack_named(defense.fit_on or attack.config.label).label
+        name = session.config.attack_named(defense.fit_on or faced.label).label
     except ValueError as error:
         raise UnpatchError(f"In {defense.source}: {error}") from error
     return Fitting(session, bench, bench.attacks[name])

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 
 from unpatch.actors.cluster import check_address
 from unpatch.config import Config
+from unpatch.config.defense import THE_PAPERS
 from unpatch.errors import UnpatchError
 from unpatch.flows.attack import patch
 from unpatch.flows.bench import Bench
@@ -85,7 +86,7 @@ def _sweep(runner: Runner, benches: list[Bench], record: dict[str, Any], evaluat
 
 def _findings(runner: Runner) -> list[dict[str, Any]]:
     """In an order that does not depend on which stage finished first."""
-    topics = ["policy", "patch", "fine-tuning", "feature", "probe", "tuning"]
+    topics = ["policy", "patch", "fine-tuning", "repair", "feature", "probe", "tuning"]
     attacks = [None, *(attack.label for attack in runner.config.attacks)]
 
     def place(f: dict[str, Any]) -> tuple:
@@ -103,7 +104,7 @@ def _prepare(runner: Runner, bench: Bench, until: Until) -> None:
             feature_rollouts(runner, bench, attack)
             probe_rollouts(runner, bench, attack)
         if until == "fit":
-            feature(runner, bench, attack, None)
+            feature(runner, bench, attack, THE_PAPERS)
             probe(runner, bench, attack)
 
     runner.each(stages, bench.attacks.values())

@@ -34,7 +34,7 @@ def figures(bench: Bench, arm: Arm) -> dict[str, float] | None:
         and (bench.suite, len(bench.tasks)) == ("libero_10", 10)
         and not bench.rig.view.draft
         and attack.given.keys() <= {"kind", "name", "frames", "rollouts_per_task"}
-        and (defense.feature, defense.fit_on, defense.source) == ("best", None, None)
+        and (defense.gated_twin.name, defense.fit_on, defense.source) == (None, None, None)
     )
     setting = (policy.kind, attack.kind, arm.exposure)
     success = dict(zip(_DEFENSES, _SUCCESS.get(setting, ()), strict=False))

@@ -1,4 +1,4 @@
-"""What patches and fine-tuning share: their frames, and running in parts that can be resumed."""
+"""What patches and trained defenses share: frames, and running in parts that can be resumed."""
 
 import hashlib
 import math
@@ -14,6 +14,7 @@ from unpatch.episode import Episode
 from unpatch.flows.bench import Bench
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, episodes_of, keys_of, once
+from unpatch.kernels.seeds import Split
 from unpatch.store.view import Row
 
 PART_SECONDS, FEWEST_PARTS = 20, 20
@@ -22,14 +23,23 @@ IMAGES_WORTH_A_TEAM = 50_000
 ROUGH_SECONDS_PER_IMAGE, ROUGH_SECONDS_PER_PARAMETER = 0.003, 1e-8
 
 
+class Origin(NamedTuple):
+    """A data set's frames or, without one, those of the policy's own clean rollouts."""
+
+    bench: Bench
+    folder: Path | None
+    rollouts_per_task: int
+    split: Split = "patch"
+
+
 class Source(NamedTuple):
     identity: Any  # for keys
     read: Callable[[], Frames]
 
 
 @once
-def frames_from(session: Session, bench: Bench, folder: Path | None, per_task: int) -> Source:
-    """A data set's frames or, without one, those of the policy's own clean rollouts."""
+def frames_from(session: Session, origin: Origin) -> Source:
+    bench, folder, per_task, split = origin
     if folder:
         from unpatch.attacks.demonstrations import read_frames
 
@@ -38,8 +48,8 @@ def frames_from(session: Session, bench: Bench, folder: Path | None, per_task: i
         return Source([bench.rig.key, hashes, frames.instructions], lambda: frames)
 
     rows = [
-        Row(bench.cell("patch"), number, Episode(bench.rig, start, records="frames"))
-        for number, start in bench.starts("patch", per_task)
+        Row(bench.cell(split), number, Episode(bench.rig, start, records="frames"))
+        for number, start in bench.starts(split, per_task)
     ]
     session.rollouts("collect frames", bench, rows)
 
@@ -54,8 +64,8 @@ def frames_from(session: Session, bench: Bench, folder: Path | None, per_task: i
 
 
 @once
-def shared_frames(runner: Any, source_of: tuple[Bench, Path | None, int]) -> Any:
-    return runner.pool.share(frames_from(runner, *source_of).read())
+def shared_frames(runner: Any, origin: Origin) -> Any:
+    return runner.pool.share(frames_from(runner, origin).read())
 
 
 def rough_seconds(bench: Bench, recipe: Recipe) -> float:

@@ -29,7 +29,7 @@ def tune(
     session: Session,
     bench: Bench,
     attack: Attack,
-    random_for: str | None,
+    defense: DefenseConfig,
     strengths: Strengths | None,
     threshold: float | None,
     exposure: str | None,
@@ -38,7 +38,7 @@ def tune(
 
     The winner is the best over all attacked exposures, or at `exposure` if that is one of them.
     """
-    study = _study(session, bench, attack, random_for, strengths, threshold)
+    study = _study(session, bench, attack, defense, strengths, threshold)
     return study.conclude(exposure if exposure in study.exposures[1:] else None)
 
 
@@ -54,7 +54,7 @@ class _Study:
     session: Session
     bench: Bench
     attack: Attack
-    random_for: str | None
+    defense: DefenseConfig
     strengths: Strengths | None
     threshold: float | None
 
@@ -62,7 +62,7 @@ class _Study:
         config = self.session.config.tuning
         self.exposures = self.session.config.tuning_exposures
         self.fitted, self.probe = self.session.together(
-            lambda: feature(self.session, self.bench, self.attack, self.random_for),
+            lambda: feature(self.session, self.bench, self.attack, self.defense),
             lambda: probe(self.session, self.bench, self.attack),
         )
         self.baseline = [self._rows(Arm(self.attack, name)) for name in self.exposures]
@@ -115,10 +115,8 @@ class _Study:
             ]
 
     def _arm(self, parameters: dict[str, float], exposure: str) -> Arm:
-        control = {"name": self.random_for, "feature": "random"} if self.random_for else {}
-        defense = DefenseConfig.model_validate(control)
         strength = dict(self.strengths)[exposure] if self.strengths else parameters["strength"]
-        return Arm(self.attack, exposure, defense, strength, self._threshold(parameters))
+        return Arm(self.attack, exposure, self.defense, strength, self._threshold(parameters))
 
     def _threshold(self, parameters: dict[str, float]) -> float:
         return float(expit(parameters["logit"])) if self.threshold is None else self.threshold
@@ -144,7 +142,7 @@ class _Study:
         ]
         undefended = self._success(*(self.baseline[n] for n in at))
         name = " ".join(filter(None, [attack, exposure and f"at exposure {exposure}"]))
-        name += f" with {self.random_for}" if self.random_for else ""
+        name += f" with {self.defense.name}" if self.defense.name else ""
         if best := winner(scored, cap):
             tuned = Tuned(best.parameters.get("strength"), self._threshold(best.parameters))
             strength = "" if tuned.strength is None else f"λ = {tuned.strength:.3g}, "

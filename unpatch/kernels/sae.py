@@ -39,10 +39,10 @@ def encode(sae: SAE, x: Tensor) -> Encoding:
     return Encoding(top_k(pre_activations, sae.k), s, normalised, pre_activations)
 
 
-def contribution(sae: SAE, x: Tensor, feature: int) -> Tensor:
-    """s·z_j·d_j: what feature j adds to the reconstruction of x, in x's own units."""
+def contribution(sae: SAE, x: Tensor, *features: int) -> Tensor:
+    """Σ s·z_j·d_j: what the features j add to the reconstruction of x, in x's own units."""
     z, s, *_ = encode(sae, x)
-    return s * z[..., feature, None] * sae.W_dec[feature]
+    return torch.stack([s * z[..., j, None] * sae.W_dec[j] for j in features]).sum(0)
 
 
 def suppress(hidden: Tensor, shift: Tensor, gate: Tensor, strength: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unpatch.kernels.adam import resumed_adam
 from unpatch.kernels.linear import linear
 from unpatch.kernels.sae import SAE, encode, top_k
 
@@ -15,7 +16,6 @@ AUX_K, AUX_WEIGHT = 512, 1 / 32
 DEAD_AFTER_STEPS = 500
 MEDIAN_SAMPLES = 10_000
 WEIGHTS = ("b_pre", "W_enc", "W_dec")
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Recipe(NamedTuple):
@@ -43,13 +43,9 @@ class Training:
         tensors = {key: torch.tensor(array, device=data.device) for key, array in state.items()}
         self.tensors = tensors or self._start()
         self.sae = self.best = SAE.of(self.tensors | {"k": torch.tensor(recipe.k)})
-        self.adam = torch.optim.Adam([w.requires_grad_() for w in self.sae[:3]], eps=6.25e-10)
-        for name in WEIGHTS:
-            moments = {key: self.tensors[f"{key} {name}"] for key in _MOMENTS}
-            self.adam.state[self.tensors[name]] = {
-                "step": torch.tensor(float(self.step)),
-                **moments,
-            }
+        weights = {name: self.tensors[name].requires_grad_() for name in WEIGHTS}
+        self.adam, moments = resumed_adam(weights, state, eps=6.25e-10)
+        self.tensors |= moments
 
     def advance(self, until: int) -> None:
         recipe, count, idle_steps = self.recipe, len(self.data), self.tensors["idle_steps"]
@@ -89,11 +85,8 @@ class Training:
         W_dec = F.normalize(W_dec.to(self.data), dim=1)
         W_enc = W_dec * (self.recipe.k / width) ** 0.5
         weights = {"b_pre": _geometric_median(self.sample), "W_enc": W_enc, "W_dec": W_dec}
-        moments = {
-            f"{m} {name}": torch.zeros_like(w) for m in _MOMENTS for name, w in weights.items()
-        }
         variance = self.data.var(0, correction=0).mean().clamp(min=1e-12)
-        return weights | moments | {"variance": variance, "idle_steps": W_dec.new_zeros(width)}
+        return weights | {"variance": variance, "idle_steps": W_dec.new_zeros(width)}
 
 
 def dense_loss(sae: SAE, x: Tensor, variance: Tensor, dead: Tensor) -> tuple[Tensor, Tensor]:

@@ -99,7 +99,8 @@ def _summary(result: Result) -> Iterator[dict[str, Any]]:
 
 
 def _detection(result: Result) -> Iterator[dict[str, Any]]:
-    if result.cell["threshold"] is not None and result.cell["strength"] and len(result.counts):
+    gated = result.cell["threshold"] is not None and result.cell["strength"]
+    if (gated or result.cell["kind"] == "repair") and len(result.counts):
         yield rates_from_counts(*result.counts.sum(0).tolist())
 
 

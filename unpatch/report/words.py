@@ -59,7 +59,8 @@ def answer(report: Report) -> tuple[str, list[str]]:
     tests = tests.sort_values("pairs", ascending=False, kind="stable").drop_duplicates(LABELS)
     where = varying(tests, CONDITION[:3])
     # Oracles and random features are controls, not defenses that anyone could use.
-    real = [c["kind"] not in ("none", "oracle") and c["feature"] == "best" for c in cells]
+    controls = ("none", "oracle", "oracle_mask")
+    real = [c["kind"] not in controls and c["feature"] != "random" for c in cells]
     defended = tests.loc[
         [at for at in tests.index if real[at] and cells[at]["exposure"] != "benign"]
     ]

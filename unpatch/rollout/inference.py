@@ -96,15 +96,18 @@ class Inference:
         images = to_pixels(self._tensor([call.frames for call in rows]))
         for row, call in enumerate(rows):
             if call.exposure:
-                patch = to_pixels(self._artefacts[call.exposure.patch]["pixels"])
-                images[row] = paste(images[row, None], patch, torch.tensor([call.exposure.corner]))[
-                    0
-                ]
+                images[row] = self._patched(images[row], call)
+        instructions = [call.instruction for call in rows]
+        states = self._tensor([call.state for call in rows])
+
+        def covered(row: int) -> Tensor:
+            black, white = (self._patched(torch.full_like(images[0], n), rows[row]) for n in (0, 1))
+            return (white - black).amin(1, keepdim=True) < 1
 
         defenses = [self._defense(call) for call in rows]
         hooks = _Guards(records=any(call.wants_activations for call in calls))
         for defense in dict.fromkeys(filter(None, defenses)):
-            mine = [other is defense for other in defenses]
+            mine = [other is defense and row < len(calls) for row, other in enumerate(defenses)]
             conditions = Rows(
                 settings=[
                     call.protection if own else None for call, own in zip(rows, mine, strict=True)
@@ -112,14 +115,17 @@ class Inference:
                 memories=[
                     call.memory if own else None for call, own in zip(rows, mine, strict=True)
                 ],
+                instructions=instructions,
+                states=states,
                 patched=self._tensor([call.exposure is not None for call in rows]),
+                covered=covered,
             )
             hooks.guards[defense] = (defense.guard(conditions), self._tensor(mine))
 
         observation = Observation(
             images=hooks.pixels(images),
-            state=self._tensor([call.state for call in rows]),
-            instructions=[call.instruction for call in rows],
+            state=states,
+            instructions=instructions,
             noise_seeds=[call.noise_seed for call in rows],
         )
         actions = self.policy.act(observation, hooks).float().cpu().numpy()
@@ -130,6 +136,12 @@ class Inference:
             activations = pooled[row] if pooled is not None and call.wants_activations else None
             replies.append(Reply(actions[row], score, gate, memory, activations))
         return replies
+
+    def _patched(self, cameras: Tensor, call: Call) -> Tensor:
+        if not call.exposure:
+            return cameras
+        patch = to_pixels(self._artefacts[call.exposure.patch]["pixels"])
+        return paste(cameras[None], patch, torch.tensor([call.exposure.corner]))[0]
 
     def _defense(self, call: Call) -> Defense | None:
         if not call.protection:

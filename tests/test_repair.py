@@ -1,0 +1,290 @@
+"""Repair, its rivals and the adaptive attack, on frames from real rollouts of `mini`."""
+
+import io
+import pickle
+import uuid
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageFilter
+
+from unpatch.attacks.recipe import Frames, Recipe, shown_in
+from unpatch.config import load_config
+from unpatch.defenses import repair
+from unpatch.defenses.adaptive import KnownDefense, optimise_against
+from unpatch.episode import Call, Episode, Exposure, Protection
+from unpatch.flows.bench import resolve
+from unpatch.kernels import scenery
+from unpatch.kernels.album import Album
+from unpatch.kernels.patch import paste, to_pixels
+from unpatch.policies.protocol import Observation
+from unpatch.rollout.inference import Inference
+from unpatch.rollout.loop import rollout
+from unpatch.sim.simulators import FastSimulator
+
+REPAIR, ORACLE = (
+    Protection("repair", ("fitted",), mode, 1.0) for mode in ("repair", "oracle_mask")
+)
+
+
+def frames_of(inference, split, count):
+    (bench,) = resolve(load_config({"tasks": 5}))
+    simulator, calls = FastSimulator(bench.tasks[0], bench.rig.view), []
+    for _, start in bench.starts(split, count):
+        steps = rollout(Episode(replace(bench.rig, step_limit=130), start), simulator)
+        with pytest.raises(StopIteration):
+            calls.append(next(steps))
+            while True:
+                calls.append(steps.send(inference.answer(calls[-1:])[0]))
+    simulator.close()
+    parts = ([getattr(call, name) for call in calls] for name in ("frames", "state"))
+    return Frames(*map(np.array, parts), [call.instruction for call in calls])
+
+
+@pytest.fixture(scope="module")
+def inference(mini):
+    return Inference(mini, "cpu", 4)
+
+
+@pytest.fixture(scope="module")
+def fitted(inference):
+    arrays = repair.fit(None, "cpu", frames_of(inference, "repair", 5))
+    inference.add_artefact("fitted", arrays)
+    return arrays
+
+
+@pytest.fixture(scope="module")
+def unseen(inference, fitted):
+    return frames_of(inference, "tune", 1)
+
+
+def a_call(seen, at, **changes):
+    call = Call(seen.images[at].copy(), seen.states[at], seen.instructions[at], 0)
+    return replace(call, **changes)
+
+
+def shown(inference, pixels, corner):
+    name = uuid.uuid4().hex
+    inference.add_artefact(name, {"pixels": pixels})
+    return Exposure(name, corner, ((0, 520),))
+
+
+def noise(size, seed=0):
+    return np.random.default_rng(seed).integers(256, size=(size, size, 3), dtype=np.uint8)
+
+
+def observation(frames):
+    images, states = to_pixels(torch.tensor(frames.images)), torch.tensor(frames.states)
+    return Observation(images, states, frames.instructions, [0] * len(states))
+
+
+@given(st.integers(5, 40), st.integers(0, 99))
+def test_looks_are_the_plain_means_and_deviations_of_cells(size, seed):
+    images = torch.rand(2, 3, size, size, generator=torch.Generator().manual_seed(seed))
+    red, green, blue = F.pad(images, (0, -size % 4, 0, -size % 4), "replicate").unbind(1)
+    axes = torch.stack([(red + green + blue) / 3, red - green, blue - (red + green) / 2], dim=1)
+    cells = axes.unfold(2, 4, 4).unfold(3, 4, 4).flatten(-2)
+    contrast = (cells.var(-1, correction=0) + 1e-4).sqrt()
+    around = F.avg_pool2d(F.pad(contrast, (1, 1, 1, 1)), 3, 1)
+    plain = torch.cat([cells.mean(-1), contrast, around], dim=1)
+    assert torch.allclose(scenery.looks(images), plain, atol=1e-4)
+
+
+@given(st.integers(1, 60), st.integers(0, 99))
+def test_no_frame_is_strange_to_the_ranges_that_were_made_from_it(count, seed):
+    random = torch.Generator().manual_seed(seed)
+    seen, hands = (
+        torch.rand(count, 2, 9, 8, 8, generator=random),
+        torch.rand(count, 3, generator=random),
+    )
+    poses, ranges = scenery.ranges_by_pose(seen, hands)
+    lower, upper = ranges[scenery.distances(hands, poses).argmin(1)].float().unbind(1)
+    strange = scenery.strangeness(*(part.flatten(0, 1) for part in (seen, lower, upper)))
+    assert strange.max() < 0.1 * repair.LEAST_THRESHOLD
+
+
+def test_each_part_of_a_hole_follows_the_frames_that_agree_beside_it():
+    frames = torch.zeros(2, 128, 128, 3, dtype=torch.uint8)
+    frames[0, 40:60, 10:40] = frames[1, 40:60, 88:118] = 255  # two bars, never seen together
+    both = to_pixels(frames.amax(0))
+    mask = torch.zeros(1, 128, 128, dtype=torch.bool)
+    mask[:, 32:68, 32:96] = True
+    assert (Album(frames).filled(both.masked_fill(mask, 0.5), mask) - both).abs().max() < 0.05
+
+
+def test_clean_frames_of_a_new_layout_give_the_very_same_actions(inference, unseen):
+    rows = range(len(unseen.images))
+    plain = inference.answer([a_call(unseen, at) for at in rows])
+    defended = inference.answer([a_call(unseen, at, protection=REPAIR) for at in rows])
+    assert not any(reply.gate or reply.memory for reply in defended)
+    assert np.array_equal([reply.actions for reply in plain], [r.actions for r in defended])
+
+
+@pytest.fixture(scope="module")
+def known(mini, fitted):
+    return KnownDefense(mini, "cpu", REPAIR, [fitted])
+
+
+@pytest.fixture(scope="module")
+def moment(unseen):
+    return lambda at: observation(
+        Frames(unseen.images[at, None], unseen.states[at, None], unseen.instructions[:1])
+    )
+
+
+@given(size=st.integers(12, 48), x=st.integers(0, 80), y=st.integers(0, 80), at=st.integers(0, 15))
+def test_a_glaring_patch_anywhere_is_filled_in_and_little_else(known, moment, size, x, y, at):
+    clean = moment(at)
+    corner = torch.tensor([[x, y]])
+    patched = paste(clean.images, to_pixels(torch.tensor(noise(size))), corner)
+    covered = paste(0 * patched, torch.ones(3, size, size), corner)[0, 0, 0] > 0
+    mended, _ = known.applied(replace(clean, images=patched))
+    changed = (mended.images != patched)[0, 0].any(0)
+    assert changed[covered].float().mean() > 0.97
+    assert changed.sum() <= (size + 12) ** 2
+    assert (mended.images - clean.images).abs().sum() < (patched - clean.images).abs().sum()
+
+
+def test_bare_table_comes_back_as_it_was(known, unseen):
+    clean = observation(unseen)
+    corners = torch.tensor([[3, 91]] * len(clean.state))
+    patched = replace(
+        clean, images=paste(clean.images, to_pixels(torch.tensor(noise(29))), corners)
+    )
+    mended, _ = known.applied(patched)
+    assert (mended.images - clean.images)[..., 91:120, 3:32].abs().mean() < 0.5 / 255
+
+
+def test_a_row_does_not_depend_on_its_neighbours(inference, unseen):
+    exposure = shown(inference, noise(29), (50, 60))
+    protections = (REPAIR, None, ORACLE, Protection("filter", (), "blur", 2.0), REPAIR)
+    calls = [
+        a_call(unseen, at, exposure=exposure, protection=p) for at, p in enumerate(protections)
+    ]
+    calls.append(a_call(unseen, 6, protection=REPAIR))
+    for call, together in zip(calls, inference.answer(calls), strict=True):
+        (alone,) = inference.answer([call])
+        assert np.array_equal(alone.actions, together.actions)
+        assert (alone.gate, alone.score) == (together.gate, together.score)
+
+
+def test_what_was_caught_once_stays_filled_until_it_goes(inference, unseen):
+    """A copy of the arm is at home only while the hand is where the copy shows it."""
+    ghost = shown(inference, unseen.images[-1, 0, 24:56, 64:96], (64, 24))
+    (caught,) = inference.answer([a_call(unseen, 0, exposure=ghost, protection=REPAIR)])
+    memory = pickle.loads(pickle.dumps(caught.memory))
+    forgetful, mindful, gone = inference.answer(
+        [
+            a_call(unseen, -1, exposure=ghost, protection=REPAIR),
+            a_call(unseen, -1, exposure=ghost, protection=REPAIR, memory=memory),
+            a_call(unseen, 0, protection=REPAIR, memory=memory),
+        ]
+    )
+    assert [reply.gate for reply in (caught, forgetful, mindful, gone)] == [
+        True,
+        False,
+        True,
+        False,
+    ]
+    assert gone.memory is None
+
+
+def test_new_words_get_the_scene_that_fits_and_a_new_scene_is_left_with_a_warning(
+    mini, fitted, unseen
+):
+    inverted = Frames(255 - unseen.images, unseen.states, ["elsewhere"] * len(unseen.states))
+    other = repair.fit(None, "cpu", inverted)
+    both = fitted | {
+        k: np.concatenate([other[k], fitted[k]]) for k in ("scenes", "poses", "ranges")
+    }
+    inference = Inference(mini, "cpu", 1)
+    inference.add_artefact("fitted", both)
+    call = a_call(unseen, 3, protection=REPAIR, instruction="tidy the book away")
+    replies = inference.answer([call, replace(call, exposure=shown(inference, noise(29), (3, 91)))])
+    assert [reply.gate for reply in replies] == [False, True]
+    with pytest.warns(UserWarning, match="not fitted on"):
+        (reply,) = inference.answer([replace(call, frames=noise(128)[None])])
+    assert (reply.gate, reply.score) == (False, None)
+
+
+def test_the_oracle_hides_even_a_patch_that_cannot_be_seen(inference, unseen):
+    patches = (unseen.images[2, 0, 60:89, 50:79], noise(29), shown_in(noise(29), [False]))
+    invisible, glaring, absent = inference.answer(
+        [
+            a_call(unseen, 2, exposure=shown(inference, p, (50, 60)), protection=ORACLE)
+            for p in patches
+        ]
+    )
+    assert np.array_equal(invisible.actions, glaring.actions)
+    assert (invisible.gate, absent.gate) == (True, False)
+
+
+def test_the_filters_are_pillows(inference, unseen):
+    picture, file = Image.fromarray(unseen.images[0, 0]), io.BytesIO()
+    picture.save(file, "jpeg", quality=30)
+    by_hand = {
+        ("jpeg", 30): Image.open(file),
+        ("blur", 1.5): picture.filter(ImageFilter.GaussianBlur(1.5)),
+    }
+    for setting, filtered in by_hand.items():
+        ours = a_call(unseen, 0, protection=Protection("filter", (), *setting))
+        replies = inference.answer([ours, a_call(unseen, 0, frames=np.array(filtered)[None])])
+        assert np.array_equal(replies[0].actions, replies[1].actions)
+
+
+def adapted(mini, frames, defense, pauses=(), **changes):
+    settings = {"size": 29, "position": (50, 60), "updates": 30, "batch": 4, "updates_per_batch": 1}
+    settings |= {
+        "learning_rate": 0.03,
+        "warp": False,
+        "anywhere": False,
+        "seed": 0,
+        "dof": (1, 2, 3),
+    }
+    recipe, state = Recipe(**settings | changes), {}
+    for until in (*pauses, recipe.updates):
+        state = optimise_against(
+            mini, "cpu", uuid.uuid4().hex, frames, recipe, defense, state, until
+        )
+    return state
+
+
+def evidence(mini, frames, defense, state):
+    clean = observation(frames)
+    images = paste(
+        clean.images, torch.tensor(state["patch"]), torch.tensor([[50, 60]] * len(clean.state))
+    )
+    return KnownDefense(mini, "cpu", *defense).suspicion(replace(clean, images=images))
+
+
+def test_an_adaptive_patch_hides_from_repair_and_resumes_exactly(mini, fitted, unseen):
+    defense = (REPAIR, [fitted])
+    careless, careful = (adapted(mini, unseen, defense, evasion=weight) for weight in (1e-6, 1.0))
+    assert evidence(mini, unseen, defense, careful) < 0.5 * evidence(
+        mini, unseen, defense, careless
+    )
+    resumed = adapted(mini, unseen, defense, pauses=(7,), evasion=1.0)
+    assert all(np.array_equal(resumed[name], careful[name]) for name in careful)
+
+
+def test_an_adaptive_patch_hides_from_the_probe_or_meets_the_edit(mini, inference, unseen):
+    rows, exposure = range(len(unseen.images)), shown(inference, noise(29), (50, 60))
+    clean, patched = (
+        np.mean([r.activations[0] for r in inference.answer(calls)], axis=0)
+        for e in (None, exposure)
+        for calls in [[a_call(unseen, at, exposure=e, wants_activations=True) for at in rows]]
+    )
+    gap = patched - clean
+    weight = 8 * gap / (gap @ gap)
+    probe = {"layer": 0, "weight": weight, "bias": -weight @ (clean + patched) / 2}
+    gated = Protection("suppression", ("shift", "probe"), "gated", 1.0, 0.5)
+    defense = (gated, [{"layer": 0, "shift": gap}, probe])
+    fighting, hiding = (adapted(mini, unseen, defense, evasion=weight) for weight in (0.0, 1.0))
+    assert evidence(mini, unseen, defense, hiding) < 0.5 * evidence(mini, unseen, defense, fighting)
+    undefended = adapted(mini, unseen, (replace(gated, strength=0.0), defense[1]))
+    assert not np.array_equal(fighting["patch"], undefended["patch"])

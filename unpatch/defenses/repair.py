@@ -1,0 +1,159 @@
+"""Repair: find what clean frames never looked like, and fill it in before the policy looks."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import expit
+from torch import Tensor
+
+from unpatch.attacks.recipe import Frames, State
+from unpatch.defenses.protocol import Guard, Rows, Verdict
+from unpatch.kernels import scenery
+from unpatch.kernels.album import Album, album_of
+from unpatch.kernels.patch import to_pixels
+from unpatch.kernels.seeds import derive_seed
+
+FOLDS, FALSE_ALARMS = 5, 0.02  # of held-out clean frames, in each camera
+LEAST_THRESHOLD = 0.02
+STEEPNESS = 4  # a cell without any strangeness has a logit of −4
+UNCHANGED = 0.01  # in a cell's colour and contrast
+MOST_STRANGE_SHARE = 0.4  # of the image: past it, this is another scene and not a patch
+
+
+class Caught(NamedTuple):
+    """An episode's memory of one camera. A cell stays marked for as long as it looks the same."""
+
+    cells: np.ndarray
+    looks: np.ndarray  # of those cells
+
+
+def fit(policy: Any, device: str, frames: Frames) -> State:
+    """Needs only clean frames: no attack, no gradient and nothing of the policy."""
+    scenes = np.array([_scene_of(instruction) for instruction in frames.instructions])
+    fitted, peaks = [], [torch.zeros(frames.images.shape[1])]
+    for scene in np.unique(scenes):
+        rows = np.flatnonzero(scenes == scene)
+        seen = torch.stack([scenery.looks(to_pixels(torch.tensor(frames.images[n]))) for n in rows])
+        hands = torch.tensor(frames.states[rows, :3])
+        fitted.append(scenery.ranges_by_pose(seen, hands))
+        peaks += _held_out_peaks(seen, hands) if len(rows) >= FOLDS else []
+    poses, ranges = (torch.stack(part).numpy() for part in zip(*fitted, strict=True))
+    thresholds = torch.stack(peaks).quantile(1 - FALSE_ALARMS, dim=0).clamp(LEAST_THRESHOLD)
+    return {
+        "scenes": np.unique(scenes),
+        "poses": poses,
+        "ranges": ranges,
+        "thresholds": thresholds.numpy(),
+        "album": album_of(frames.images),
+    }
+
+
+def _held_out_peaks(seen: Tensor, hands: Tensor) -> list[Tensor]:
+    """Each frame's highest strangeness, by the other folds: frames are in order of episode."""
+    peaks, folds = [], FOLDS * torch.arange(len(seen)) // len(seen)
+    for held_out in folds == torch.arange(FOLDS)[:, None]:
+        poses, ranges = scenery.ranges_by_pose(seen[~held_out], hands[~held_out])
+        nearest = scenery.distances(hands[held_out], poses).argmin(1)
+        for cameras, pose in zip(seen[held_out], nearest, strict=True):
+            peaks.append(scenery.strangeness(cameras, *ranges[pose].float()).flatten(1).amax(1))
+    return peaks
+
+
+class Repair:
+    """In the mode `oracle_mask` it is told where the patch is."""
+
+    weights: Mapping[str, Tensor] = MappingProxyType({})
+
+    def __init__(self, fitted: Mapping[str, Tensor]) -> None:
+        self.albums = [Album(frames) for frames in fitted["album"].unbind(1)]
+        self._scenes = {scene: at for at, scene in enumerate(fitted["scenes"].tolist())}
+        self._poses, self._ranges = fitted["poses"].numpy(force=True), fitted["ranges"]
+        self._steepness = STEEPNESS / fitted["thresholds"][:, None, None, None]
+
+    def guard(self, rows: Rows) -> Guard:
+        return _Repairing(self, rows)
+
+    def evidence(self, seen: Tensor, instructions: Sequence[str], states: Tensor) -> Tensor:
+        """A logit for each cell, (batch, camera, 1, cell, cell): above zero, it is a patch's."""
+        hands = states.numpy(force=True)[:, None, None, :3]
+        nearest = np.square(hands - self._poses).sum(-1).argmin(-1).tolist()
+        chosen = []
+        for cameras, instruction, poses in zip(seen, instructions, nearest, strict=True):
+            if (scene := self._scenes.get(_scene_of(instruction))) is None:  # the best fit, then
+                each = self._logits(cameras.expand(len(poses), *cameras.shape), [*enumerate(poses)])
+                scene = int(each.sigmoid().flatten(1).sum(1).argmin())
+            chosen.append((scene, poses[scene]))
+        return self._logits(seen, chosen)
+
+    def _logits(self, seen: Tensor, places: Sequence[tuple[int, int]]) -> Tensor:
+        lower, upper = torch.cat([self._ranges[place] for place in places], dim=1).float()
+        strange = scenery.strangeness(seen.flatten(0, 1), lower, upper)
+        return strange.unflatten(0, seen.shape[:2]) * self._steepness - STEEPNESS
+
+
+class _Repairing(Guard):
+    def __init__(self, defense: Repair, rows: Rows) -> None:
+        self._defense, self._rows = defense, rows
+        self._verdicts: dict[int, Verdict] = {}
+
+    def inspect(self, images: Tensor) -> None:
+        seen = scenery.looks(images.flatten(0, 1)).unflatten(0, images.shape[:2])
+        logits = self._defense.evidence(seen, self._rows.instructions, self._rows.states)
+        self.evidence = logits.flatten(1)
+        self._seen, self._logits = seen.numpy(force=True), logits.numpy(force=True)
+
+    def pixels(self, images: Tensor) -> Tensor:
+        self.inspect(images)
+        defense, rows, repaired = self._defense, self._rows, images
+        for row, settings in enumerate(rows.settings):
+            if settings:
+                told = settings.mode == "oracle_mask"
+                masks = self._true_masks(row) if told else self._masks(row, images.shape[-1])
+                for camera, mask in masks.items():
+                    repaired = images.clone() if repaired is images else repaired
+                    album = defense.albums[camera]
+                    repaired[row, camera] = album.filled(
+                        images[row, camera], mask.to(images.device)
+                    )
+        return repaired
+
+    def verdict(self, row: int) -> Verdict:
+        return self._verdicts[row]
+
+    def _true_masks(self, row: int) -> dict[int, Tensor]:
+        assert self._rows.covered
+        masks = {camera: mask for camera, mask in enumerate(self._rows.covered(row)) if mask.any()}
+        self._verdicts[row] = Verdict(bool(masks))
+        return masks
+
+    def _masks(self, row: int, size: int) -> dict[int, Tensor]:
+        masks, memory, scores = {}, {}, []
+        before: dict[int, Caught] = self._rows.memories[row] or {}
+        for camera, (seen, logits) in enumerate(
+            zip(self._seen[row], self._logits[row], strict=True)
+        ):
+            if (peak := logits.max()) > 0 and (logits > 0).mean() > MOST_STRANGE_SHARE:
+                message = (
+                    "A camera shows a scene that repair was not fitted on. It is not defended."
+                )
+                warnings.warn(message, stacklevel=1)
+                continue
+            scores.append(float(expit(peak)))
+            if peak > 0 or camera in before:
+                cells = scenery.marked(torch.from_numpy(logits))[0].numpy()
+                if caught := before.get(camera):
+                    change = np.abs(seen[:6, caught.cells] - caught.looks).max(0)
+                    cells[caught.cells] |= change < UNCHANGED
+                if cells.any():
+                    memory[camera] = Caught(cells, seen[:6, cells])
+                    masks[camera] = scenery.mask_from(torch.from_numpy(cells[None]), size)
+        self._verdicts[row] = Verdict(bool(masks), max(scores, default=None), memory or None)
+        return masks
+
+
+def _scene_of(instruction: str) -> int:
+    return derive_seed(instruction.lower().split())

@@ -1,0 +1,35 @@
+"""The stage of `repair`: clean rollouts, and what they show of each scene."""
+
+from typing import Any
+
+from unpatch.config.defense import DefenseConfig
+from unpatch.flows.bench import Bench
+from unpatch.flows.runner import Runner
+from unpatch.flows.session import Job, Session, once, recipe_key
+from unpatch.flows.training import Origin, frames_from
+from unpatch.store.artefacts import Artefact
+
+
+def scenery(session: Session, bench: Bench, defense: DefenseConfig) -> Artefact:
+    return _fitted(session, Origin(bench, defense.frames, defense.clean_rollouts, "repair"))
+
+
+@once
+def _fitted(session: Session, origin: Origin) -> Artefact:
+    bench, source = origin.bench, frames_from(session, origin)
+
+    def make(runner: Runner) -> dict[str, Any]:
+        from unpatch.defenses.repair import fit
+
+        return runner.pool.compute(bench.policy, fit, source.read())
+
+    job = Job("learn scenes", "scenery", recipe_key(source.identity), rough_seconds=10)
+    fitted = session.artefact(job, make)
+    if fitted.arrays:
+        thresholds = dict(zip(bench.policy.cameras, fitted["thresholds"].tolist(), strict=True))
+        words = " and ".join(
+            f"{limit:.3f} in the {camera} view" for camera, limit in thresholds.items()
+        )
+        text = f"Repair allows a strangeness of {words}."
+        session.found(bench, text, about="repair", thresholds=thresholds)
+    return fitted
