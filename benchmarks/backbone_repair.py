@@ -71,7 +71,7 @@ def main():
     arguments.out.mkdir(parents=True, exist_ok=True)
     fitted = fit(None, "cpu", frames_of("repair", 10, arguments.out))
     repair = Repair({name: torch.tensor(array) for name, array in fitted.items()})
-    test = frames_of("tune", 2, arguments.out)
+    test = frames_of("probe", 2, arguments.out)
     patches = {kind: plain_patch(kind, SIZE, 7) for kind in ("gripper", "noise")}
     patches |= {path.stem: read_patch(path, SIZE) for path in arguments.files}
     entry = {

@@ -23,7 +23,7 @@ spec:
             runAsUser: 1000
           containers:
             - name: head
-              image: &image MY-REGISTRY/unpatch:0.2.0
+              image: &image MY-REGISTRY/unpatch:0.3.0
               envFrom:
                 - secretRef: {name: unpatch}
               resources:

@@ -1,11 +1,11 @@
-# Every stage of Detect and Suppress, on budgets that fit a laptop.
+# Every stage of Detect and Suppress, and repair, on budgets that fit a laptop.
 policy: mini
 suite: libero_10
 tasks: [4, 6, 8, 9]
 episodes_per_task: 5
 attacks: [{kind: uada, rollouts_per_task: 3}]
 exposures: [benign, 10, persistent]
-defenses: [none, gated, always, oracle]
+defenses: [none, gated, always, oracle, repair]
 strength: tune
 threshold: tune
 sae: {rollouts_per_task: 4, steps: 1500, batch: 256, learning_rate: 1e-3}

@@ -15,6 +15,7 @@ exposures: [benign, 3, 10, persistent]    # a number is that many 10-step interv
 # none: undefended. gated: suppress the attack's feature when the probe fires.
 # always: suppress all the time. oracle: suppress when the patch is really there.
 # finetune: harden the visual encoder, as EDPA does.
+# repair: find the patch and fill it in. Its rivals: jpeg, blur, and oracle_mask as the ceiling.
 defenses: [none, gated, always, oracle]
 strength: tune            # λ: tune, a number, a list to sweep, or one per exposure
 threshold: {fpr: 0.02}    # τ: by its false positive rate; or tune, a number, a list

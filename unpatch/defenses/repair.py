@@ -17,7 +17,10 @@ from unpatch.kernels.album import Album, album_of
 from unpatch.kernels.patch import to_pixels
 from unpatch.kernels.seeds import derive_seed
 
-FOLDS, FALSE_ALARMS = 5, 0.02  # of held-out clean frames, in each camera
+FOLDS = 5
+# The shares of clean frames that may pass the threshold to be repaired at all, and the lower one
+# that then says which cells are filled. A moving camera needs the two far apart.
+FALSE_ALARMS = (0.02, 0.2)
 LEAST_THRESHOLD = 0.02
 STEEPNESS = 4  # a cell without any strangeness has a logit of −4
 UNCHANGED = 0.01  # in a cell's colour and contrast
@@ -34,33 +37,36 @@ class Caught(NamedTuple):
 def fit(policy: Any, device: str, frames: Frames) -> State:
     """Needs only clean frames: no attack, no gradient and nothing of the policy."""
     scenes = np.array([_scene_of(instruction) for instruction in frames.instructions])
-    fitted, peaks = [], [torch.zeros(frames.images.shape[1])]
+    fitted, thresholds = [], []
     for scene in np.unique(scenes):
         rows = np.flatnonzero(scenes == scene)
         seen = torch.stack([scenery.looks(to_pixels(torch.tensor(frames.images[n]))) for n in rows])
         hands = torch.tensor(frames.states[rows, :3])
         fitted.append(scenery.ranges_by_pose(seen, hands))
-        peaks += _held_out_peaks(seen, hands) if len(rows) >= FOLDS else []
+        thresholds.append(_thresholds(seen, hands))
     poses, ranges = (torch.stack(part).numpy() for part in zip(*fitted, strict=True))
-    thresholds = torch.stack(peaks).quantile(1 - FALSE_ALARMS, dim=0).clamp(LEAST_THRESHOLD)
     return {
         "scenes": np.unique(scenes),
         "poses": poses,
         "ranges": ranges,
-        "thresholds": thresholds.numpy(),
+        # The median, since one episode that went astray would blind it in every scene.
+        "thresholds": np.median(thresholds, axis=0),
         "album": album_of(frames.images),
     }
 
 
-def _held_out_peaks(seen: Tensor, hands: Tensor) -> list[Tensor]:
-    """Each frame's highest strangeness, by the other folds: frames are in order of episode."""
+def _thresholds(seen: Tensor, hands: Tensor) -> np.ndarray:
+    """(2, camera), by cross-validation. Frames are in order, so a fold has its own episodes."""
+    if len(seen) < FOLDS:
+        return np.full((2, seen.shape[1]), LEAST_THRESHOLD, np.float32)
     peaks, folds = [], FOLDS * torch.arange(len(seen)) // len(seen)
     for held_out in folds == torch.arange(FOLDS)[:, None]:
         poses, ranges = scenery.ranges_by_pose(seen[~held_out], hands[~held_out])
         nearest = scenery.distances(hands[held_out], poses).argmin(1)
         for cameras, pose in zip(seen[held_out], nearest, strict=True):
             peaks.append(scenery.strangeness(cameras, *ranges[pose].float()).flatten(1).amax(1))
-    return peaks
+    levels = 1 - torch.tensor(FALSE_ALARMS)
+    return torch.stack(peaks).quantile(levels, dim=0).clamp(LEAST_THRESHOLD).numpy()
 
 
 class Repair:
@@ -72,7 +78,9 @@ class Repair:
         self.albums = [Album(frames) for frames in fitted["album"].unbind(1)]
         self._scenes = {scene: at for at, scene in enumerate(fitted["scenes"].tolist())}
         self._poses, self._ranges = fitted["poses"].numpy(force=True), fitted["ranges"]
-        self._steepness = STEEPNESS / fitted["thresholds"][:, None, None, None]
+        to_act, to_fill = fitted["thresholds"]
+        self._steepness = STEEPNESS / to_act[:, None, None, None]
+        self.widenings: list[float] = (to_act / to_fill).tolist()
 
     def guard(self, rows: Rows) -> Guard:
         return _Repairing(self, rows)
@@ -144,7 +152,9 @@ class _Repairing(Guard):
                 continue
             scores.append(float(expit(peak)))
             if peak > 0 or camera in before:
-                cells = scenery.marked(torch.from_numpy(logits))[0].numpy()
+                widening = self._defense.widenings[camera] if peak > 0 else 1
+                widened = (torch.from_numpy(logits) + STEEPNESS) * widening - STEEPNESS
+                cells = scenery.marked(widened)[0].numpy()
                 if caught := before.get(camera):
                     change = np.abs(seen[:6, caught.cells] - caught.looks).max(0)
                     cells[caught.cells] |= change < UNCHANGED

@@ -54,7 +54,7 @@ def check_layers(label: str, spec: PolicySpec, probe: int, saes: Sequence[int], 
     if spec.kind == "remote":
         raise UnpatchError(
             f"{label} cannot be defended from here: openpi's protocol carries no activations. Set "
-            "defenses: [none], or load the policy locally and run `unpatch serve`."
+            "defenses: [none, repair], or load the policy locally and run `unpatch serve`."
         )
     if not spec.editable_layers:
         raise UnpatchError(f"{label} offers no activations to defend. Set defenses: [none].")

@@ -26,7 +26,7 @@ def _fitted(session: Session, origin: Origin) -> Artefact:
     job = Job("learn scenes", "scenery", recipe_key(source.identity), rough_seconds=10)
     fitted = session.artefact(job, make)
     if fitted.arrays:
-        thresholds = dict(zip(bench.policy.cameras, fitted["thresholds"].tolist(), strict=True))
+        thresholds = dict(zip(bench.policy.cameras, fitted["thresholds"][0].tolist(), strict=True))
         words = " and ".join(
             f"{limit:.3f} in the {camera} view" for camera, limit in thresholds.items()
         )
