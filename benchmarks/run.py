@@ -20,6 +20,7 @@ PARTS = {
     "simulator": "simulator:main",
     "sweep": "sweep:simulator_bound",
     "models": "models:main",
+    "repair": "repair:main",
     "smolvla-sweep": "sweep:with_smolvla",
     "scale": "scale:driver",
     "streaming": "scale:streaming",

@@ -207,7 +207,7 @@ def test_new_words_get_the_scene_that_fits_and_a_new_scene_is_left_with_a_warnin
     call = a_call(unseen, 3, protection=REPAIR, instruction="tidy the book away")
     replies = inference.answer([call, replace(call, exposure=shown(inference, noise(29), (3, 91)))])
     assert [reply.gate for reply in replies] == [False, True]
-    with pytest.warns(UserWarning, match="not fitted on"):
+    with pytest.warns(UserWarning, match="does not know"):
         (reply,) = inference.answer([replace(call, frames=noise(128)[None])])
     assert (reply.gate, reply.score) == (False, None)
 

@@ -33,12 +33,9 @@ class Batches:
         patch = torch.rand(*cameras, 3, recipe.size, recipe.size, generator=self.random(*purpose))
         if recipe.evasion:  # it starts as what it most often covers
             x, y = recipe.position or (0, 0)
-            usual = (
-                self.clean(self.training[:CAMOUFLAGE_FRAMES]).images[:, 0].cpu().median(0).values
-            )
-            return patch.lerp(usual[:, y : y + recipe.size, x : x + recipe.size], 0.98).to(
-                self.device
-            )
+            frames = self.clean(self.training[:CAMOUFLAGE_FRAMES]).images[:, 0].cpu()
+            covered = frames[..., y : y + recipe.size, x : x + recipe.size]
+            return patch.lerp(covered.median(0).values, 0.98).to(self.device)
         return (patch.fill_(0.5) if recipe.kind == "drift" else patch).to(self.device)
 
     def draw(self, number: int) -> Tensor:

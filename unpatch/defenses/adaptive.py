@@ -18,7 +18,7 @@ from unpatch.policies.protocol import Observation, Policy
 
 MARGIN = 1.0  # how far below its threshold a patch tries to stay, as a logit
 MOST_SHIELDS = 2
-_shields: dict[tuple[Policy, Protection], Shield] = {}  # kept between a run's parts
+_shields: dict[tuple[int, Protection], Shield] = {}  # kept between a run's parts
 
 
 class KnownDefense(Shield):
@@ -74,9 +74,8 @@ def optimise_against(
     state: State,
     until: int,
 ) -> State:
-    shield = _shields.pop((policy, defense[0]), None) or KnownDefense(policy, device, *defense)
-    state = optimise(policy, device, name, frames, recipe, {}, state, until, shield)
-    _shields[policy, defense[0]] = shield
+    key = id(policy), defense[0]
+    shield = _shields[key] = _shields.pop(key, None) or KnownDefense(policy, device, *defense)
     if len(_shields) > MOST_SHIELDS:
         del _shields[next(iter(_shields))]
-    return state
+    return optimise(policy, device, name, frames, recipe, {}, state, until, shield)

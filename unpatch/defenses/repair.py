@@ -112,7 +112,7 @@ class _Repairing(Guard):
         seen = scenery.looks(images.flatten(0, 1)).unflatten(0, images.shape[:2])
         logits = self._defense.evidence(seen, self._rows.instructions, self._rows.states)
         self.evidence = logits.flatten(1)
-        self._seen, self._logits = seen.numpy(force=True), logits.numpy(force=True)
+        self._seen, self._logits = seen.detach(), logits.numpy(force=True)
 
     def pixels(self, images: Tensor) -> Tensor:
         self.inspect(images)
@@ -123,10 +123,8 @@ class _Repairing(Guard):
                 masks = self._true_masks(row) if told else self._masks(row, images.shape[-1])
                 for camera, mask in masks.items():
                     repaired = images.clone() if repaired is images else repaired
-                    album = defense.albums[camera]
-                    repaired[row, camera] = album.filled(
-                        images[row, camera], mask.to(images.device)
-                    )
+                    fill = defense.albums[camera].filled
+                    repaired[row, camera] = fill(images[row, camera], mask.to(images.device))
         return repaired
 
     def verdict(self, row: int) -> Verdict:
@@ -141,17 +139,13 @@ class _Repairing(Guard):
     def _masks(self, row: int, size: int) -> dict[int, Tensor]:
         masks, memory, scores = {}, {}, []
         before: dict[int, Caught] = self._rows.memories[row] or {}
-        for camera, (seen, logits) in enumerate(
-            zip(self._seen[row], self._logits[row], strict=True)
-        ):
+        for camera, logits in enumerate(self._logits[row]):
             if (peak := logits.max()) > 0 and (logits > 0).mean() > MOST_STRANGE_SHARE:
-                message = (
-                    "A camera shows a scene that repair was not fitted on. It is not defended."
-                )
-                warnings.warn(message, stacklevel=1)
+                warnings.warn("Repair does not know a camera's scene, and leaves it.", stacklevel=1)
                 continue
             scores.append(float(expit(peak)))
             if peak > 0 or camera in before:
+                seen = self._seen[row, camera].numpy(force=True)
                 widening = self._defense.widenings[camera] if peak > 0 else 1
                 widened = (torch.from_numpy(logits) + STEEPNESS) * widening - STEEPNESS
                 cells = scenery.marked(widened)[0].numpy()

@@ -49,7 +49,7 @@ def _panel(clip: Clip, call: int, calls: int, font: ImageFont.FreeTypeFont) -> n
     for number, frame in enumerate(clip.frames[now]):
         panel.paste(Image.fromarray(frame).resize((SIDE, SIDE)), (0, HEAD + number * SIDE))
     pen, score = ImageDraw.Draw(panel), clip.scores[now]
-    state = ["" if score is None else f"probe {score:.2f}", "gate open" * clip.gates[now]]
+    state = ["" if score is None else f"score {score:.2f}", "gate open" * clip.gates[now]]
     verdict = "success" if clip.success else "failure"
     pen.text((2, 4), " ".join(clip.title.split()), _INK, font)
     pen.text((2, 23), verdict if ended else "  ".join(state).strip(), _INK, font)

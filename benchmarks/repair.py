@@ -1,0 +1,49 @@
+"""What `repair` adds to a call of `mini`, the policy beside which it weighs most."""
+
+import tempfile
+
+import numpy as np
+from timing import in_turns
+
+from unpatch.attacks.ready_made import plain_patch
+from unpatch.config import load_config
+from unpatch.episode import Call, Exposure, Protection
+from unpatch.flows.bench import resolve
+from unpatch.flows.repair import scenery
+from unpatch.flows.runner import Runner
+from unpatch.flows.training import Origin, frames_from
+from unpatch.policies.catalog import load
+from unpatch.rollout.inference import Inference
+from unpatch.store.folder import RunFolder
+
+
+def main(arguments):
+    config = load_config({"defenses": "repair"})
+    (bench,) = resolve(config)
+    with tempfile.TemporaryDirectory() as name:
+        folder = RunFolder(name)
+        with folder.writing(), Runner(config, folder) as runner:
+            fitted = scenery(runner, bench, config.defenses[0])
+            frames = frames_from(runner, Origin(bench, None, 1, "tune")).read()
+
+    import torch
+
+    torch.set_num_threads(1)
+    inference = Inference(load(bench.policy), "cpu", bench.policy.batch_size)
+    inference.add_artefact("fitted", fitted.arrays)
+    inference.add_artefact("noise", {"pixels": plain_patch("noise", 29, 0)})
+    rows = np.random.default_rng(0).permutation(len(frames.images))[:128]
+
+    def answering(*conditions):
+        seen = ((frames.images[n], frames.states[n], frames.instructions[n]) for n in rows)
+        calls = [Call(*own, 0, *conditions) for own in seen]
+        return lambda: inference.answer(calls)
+
+    repair = Protection("repair", ("fitted",), "repair", 1.0)
+    for name, shown in (("Without", None), ("Under", Exposure("noise", (3, 91), ((0, 520),)))):
+        plain, defended = in_turns(
+            [answering(shown), answering(shown, repair)], 10 * arguments.rounds
+        )
+        print(
+            f"{name} a patch: {1000 * plain / len(rows):.2f} ms a call, +{defended / plain - 1:.1%}"
+        )
