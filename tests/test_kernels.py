@@ -63,7 +63,7 @@ def test_every_placement_of_intervals_is_as_likely():
     assert stats.chisquare(list(counts.values())).pvalue > 0.01
 
 
-@given(st.lists(seeds, min_size=7, max_size=7))
+@given(st.tuples(*[seeds] * len(get_args(Split))))
 def test_splits_share_no_layout_whatever_their_seeds(run_seeds):
     spans = []
     for split, seed in zip(get_args(Split), run_seeds, strict=True):

@@ -88,3 +88,16 @@ def test_repair_is_served(run):
         patched = client.infer(request)
     assert (clean["defense"]["gate"], patched["defense"]["gate"]) == (False, True)
     assert np.abs(clean["actions"] - patched["actions"]).max() < 0.02
+
+
+def test_repair_guards_a_remote_policy_too(tmp_path):
+    (tmp_path / "plain.yaml").write_text("defenses: none")
+    with served(tmp_path / "plain.yaml") as url:
+        policy = {"kind": "remote", "url": url, "cameras": "agent", "image_size": 128}
+        config = {
+            key: CONFIG[key] for key in ("tasks", "episodes_per_task", "exposures", "workers")
+        }
+        config |= {"policy": policy | {"render": "draft"}, "attacks": "noise"}
+        unpatch.run(config | {"defenses": {"kind": "repair", **CLEAN_FRAMES}}, tmp_path / "out")
+    (row,) = pd.read_parquet(tmp_path / "out/episodes").query("split == 'eval'").itertuples()
+    assert row.success and row.gates.all()

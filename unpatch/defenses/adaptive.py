@@ -75,7 +75,9 @@ def optimise_against(
     until: int,
 ) -> State:
     key = id(policy), defense[0]
-    shield = _shields[key] = _shields.pop(key, None) or KnownDefense(policy, device, *defense)
+    if key not in _shields:
+        _shields[key] = KnownDefense(policy, device, *defense)
+    shield = _shields[key]
     if len(_shields) > MOST_SHIELDS:
         del _shields[next(iter(_shields))]
     return optimise(policy, device, name, frames, recipe, {}, state, until, shield)
