@@ -3,7 +3,8 @@ policy: mini
 suite: libero_10
 tasks: [4, 6, 8, 9]
 episodes_per_task: 5
-attacks: [{kind: uada, rollouts_per_task: 3}]
+# On so few frames, a smaller step can stall at a weak patch.
+attacks: [{kind: uada, rollouts_per_task: 3, learning_rate: 0.4}]
 exposures: [benign, 10, persistent]
 defenses: [none, gated, always, oracle, repair]
 strength: tune
