@@ -8,6 +8,7 @@ from unpatch.actors.schedule import SCENES_KEPT, Crash, Schedule
 from unpatch.config import load_config
 from unpatch.episode import Episode, Outcome
 from unpatch.flows.bench import resolve
+from unpatch.flows.runner import wave_of
 
 
 def scheduled(waves, workers):
@@ -71,3 +72,8 @@ def test_episodes_are_not_blamed_for_nodes_that_leave():
     for _ in range(10):
         assert len(schedule.take("a", [], 8)) == 3
         schedule.release("a")
+
+
+def test_the_first_wave_is_short_and_later_ones_are_worth_loading_a_scene():
+    assert [wave_of(number, 1) for number in range(50)] == [0] * 10 + [1] * 40
+    assert [wave_of(number, 16) for number in range(50)] == [n // 10 for n in range(50)]

@@ -23,6 +23,7 @@ from unpatch.store.view import Row
 
 # Each task's starts run ten at a time: few scene changes, yet a partial run covers every task.
 STARTS_PER_WAVE = 10
+EPISODES_PER_LOAD = 40  # with few cells, the later waves are longer, to be worth loading a scene
 MOST_AT_ONCE = 32
 
 
@@ -77,8 +78,9 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
         if not ticket.awaited:
             return True
         pool, total = self.pool, len({row.episode.key for row in rows})
-        new.sort(key=_place_in_line)
-        waves = itertools.groupby(new, lambda row: row.number // STARTS_PER_WAVE)
+        cells = len({row.cell for row in rows})
+        new.sort(key=lambda row: (wave_of(row.number, cells), _own_weights(row), row.number))
+        waves = itertools.groupby(new, lambda row: wave_of(row.number, cells))
         digests = {digest for row in new for digest in row.episode.artefacts}
         with self._progress(stage, "episodes", total, total - ticket.awaited):
             artefacts = {digest: self.artefacts[digest].arrays for digest in digests}
@@ -139,8 +141,12 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
             yield
 
 
-def _place_in_line(row: Row) -> tuple[int, tuple[str, ...], int]:
+def wave_of(start_number: int, cells: int) -> int:
+    later = max(STARTS_PER_WAVE, EPISODES_PER_LOAD // cells)
+    return 1 + (start_number - STARTS_PER_WAVE) // later
+
+
+def _own_weights(row: Row) -> tuple[str, ...]:
     """Episodes with other weights keep together, since a batch that mixes them runs twice."""
     protection = row.episode.protection
-    weights = protection.artefacts if protection and protection.method == "weights" else ()
-    return row.number // STARTS_PER_WAVE, weights, row.number
+    return protection.artefacts if protection and protection.method == "weights" else ()
