@@ -1,6 +1,8 @@
 """Draws a scene's cameras from a snapshot, upright, as policies expect them."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 
 import mujoco
 import numpy as np
@@ -26,8 +28,8 @@ class Renderer:
         self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
         self._geoms = mujoco.MjvScene(scene.model, maxgeom=1000)
 
-        # The GL context takes its own copy of meshes and textures, so this model is not kept.
-        uploaded = copy.copy(scene.model)
+        # The GL context takes its own copy of meshes and textures, so a draft's model is not kept.
+        uploaded = copy.copy(scene.model) if draft else scene.model
         uploaded.vis.global_.offwidth = uploaded.vis.global_.offheight = size
         if draft:
             simplify(uploaded)
@@ -35,16 +37,14 @@ class Renderer:
             self._geoms.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = 0
         if not scene.model.light_castshadow.any():
             uploaded.vis.quality.shadowsize = 0
-        faces = uploaded.mesh_facenum.copy()
-        uploaded.mesh_facenum[:] = 0  # a culler uploads just those that show
         gl.make_current()
-        self._context = mujoco.MjrContext(uploaded, mujoco.mjtFontScale.mjFONTSCALE_150)
+        with _lightened(uploaded, self._options):
+            self._context = mujoco.MjrContext(uploaded, mujoco.mjtFontScale.mjFONTSCALE_150)
         self._culls = (
             not (draft or plain) and gl.is_software() and can_cull(uploaded, self._context)
         )
         self._culler: Culler | None = None
         if not self._culls:
-            uploaded.mesh_facenum[:] = faces
             for mesh in range(uploaded.nmesh):
                 mujoco.mjr_uploadMesh(uploaded, self._context, mesh)
 
@@ -73,3 +73,21 @@ class Renderer:
     def close(self) -> None:
         gl.make_current()
         self._context.free()
+
+
+@contextlib.contextmanager
+def _lightened(model: mujoco.MjModel, options: mujoco.MjvOption) -> Iterator[None]:
+    """Without faces, which are uploaded later, and without the textures that nothing shows."""
+    shown = options.geomgroup[model.geom_group] > 0
+    materials = np.concatenate([model.geom_matid[shown], model.site_matid])
+    unused = ~np.isin(np.arange(model.ntex), model.mat_texid[materials[materials >= 0]])
+    unused &= model.tex_type != int(mujoco.mjtTexture.mjTEXTURE_SKYBOX)
+    sizes = (model.mesh_facenum, model.tex_width, model.tex_height)
+    whole = [size.copy() for size in sizes]
+    model.mesh_facenum[:] = 0
+    model.tex_width[unused] = model.tex_height[unused] = 1
+    try:
+        yield
+    finally:
+        for size, own in zip(sizes, whole, strict=True):
+            size[:] = own
