@@ -18,6 +18,7 @@ import psutil
 from timing import FOLDER, UNPATCH
 
 import unpatch
+from unpatch.actors.cluster import WORKER_ENVIRONMENT
 from unpatch.config import load_config
 from unpatch.episode import Episode, Outcome, Reply
 from unpatch.flows.bench import resolve
@@ -148,6 +149,12 @@ def streaming(arguments):
 
 
 def memory(arguments):
+    os.environ.update(WORKER_ENVIRONMENT)  # which glibc reads as a process starts
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+        apart.submit(changing_tasks).result()
+
+
+def changing_tasks():
     """1,000 short episodes with both cameras, changing task every 40."""
     from unpatch.actors.simulator_host import SimulatorHost
 

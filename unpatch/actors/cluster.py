@@ -23,7 +23,7 @@ _ALWAYS = {
 }
 _PRIVATE_TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, on Linux too
-_WORKER_ENVIRONMENT = {
+WORKER_ENVIRONMENT = {
     # One core each: threads of their own would only get in each other's way.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -123,7 +123,7 @@ def _joined(address: str) -> Iterator[None]:
 
         # A node of unpatch's has these already, and the others are told.
         with _explaining_refusal(address):
-            ray.init(address, runtime_env={"env_vars": _WORKER_ENVIRONMENT}, **_QUIET)  # type: ignore[arg-type]
+            ray.init(address, runtime_env={"env_vars": WORKER_ENVIRONMENT}, **_QUIET)  # type: ignore[arg-type]
         yield
 
 
@@ -149,7 +149,7 @@ def _starting(folder: str) -> Iterator[None]:
     from ray._private.node import Node
 
     with (
-        mock.patch.dict(os.environ, _WORKER_ENVIRONMENT | marked(folder)),
+        mock.patch.dict(os.environ, WORKER_ENVIRONMENT | marked(folder)),
         # Even with the dashboard and usage statistics off, this server asks cloud metadata
         # services where it runs. Nothing here needs it, nor the autoscaler.
         mock.patch.object(Node, "start_api_server"),

@@ -1,6 +1,7 @@
 """The simulator actor: whole episodes on one core, some stepping while others await the policy."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import time
@@ -52,6 +53,7 @@ class SimulatorHost:
             os.environ[FOLDER_VARIABLE] = str(assets)
         gl.choose_device(number)
         import_libero()
+        gc.freeze()  # so that freeing a scene need not search all that was imported
         return gl.renderer_name()
 
     def advance(self, policy: Any, group: int, new: list[Episode]) -> list[Outcome | Crash]:
@@ -99,6 +101,7 @@ class SimulatorHost:
             self._simulators[name] = SIMULATORS[episode.rig.simulator](
                 episode.start.task, episode.rig.view
             )
+            ctypes.CDLL(None).malloc_trim(0)  # else the gaps that old scenes leave pile up
         simulator = self._simulators[name] = self._simulators.pop(name)
         return (yield from rollout(episode, simulator))
 
