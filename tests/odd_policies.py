@@ -1,6 +1,9 @@
 """Policies with known faults and a known weakness, built on `mini`."""
 
 import os
+import signal
+import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -67,5 +70,18 @@ class Unreliable(MiniPolicy):
                 os._exit(1)
             if fault == "raise":
                 raise RuntimeError("out of memory, say")
+            if fault == "late":
+                raise TimeoutError("the server did not answer, say")
             actions[[own == seed for own in observation.noise_seeds]] = torch.nan
         return actions
+
+
+def train(policy, device, fault, seconds):
+    """Keeps busy, after getting stuck as told if the file `fault` is there."""
+    if fault.exists():
+        fault.unlink()
+        os.kill(os.getpid(), signal.SIGSTOP) if fault.name == "freeze" else threading.Event().wait()
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        time.sleep(0.01)
+    return os.getpid()

@@ -3,13 +3,28 @@
 import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from unpatch.actors import backlog
 from unpatch.actors.cluster import ray_at
 from unpatch.actors.pool import Pool
+from unpatch.actors.schedule import Crash
 from unpatch.config import load_config
-from unpatch.episode import Episode
+from unpatch.episode import Episode, Outcome
 from unpatch.flows.bench import resolve
+
+
+def test_a_backlog_is_full_by_its_bytes_and_not_by_its_length():
+    waiting, small = backlog.Backlog(), Outcome("small", actions=[np.zeros(7)] * 520)
+    results = [Crash("crashed", ""), *[small] * 2000]
+    for result in results:
+        waiting.put(result)
+    assert not waiting.is_full
+    waiting.put(Outcome("film", frames=[np.zeros((2, 256, 256, 3), np.uint8)] * 400))
+    assert waiting.is_full
+    assert [result.key for result in waiting.take(0)] == [*(r.key for r in results), "film"]
+    assert not waiting.is_full and waiting.take(0) == []
 
 
 @pytest.mark.slow
@@ -19,13 +34,12 @@ def test_simulators_wait_until_the_driver_takes_their_episodes(monkeypatch):
     episodes = [Episode(rig, start) for _, start in bench.starts("tune", 100)]
     pool = Pool(ray_at(None, 1), 1, None, 600, print)
     try:
-        pool.share(None)  # Ray's variables must be set before the dispatcher is imported
-        monkeypatch.setattr("unpatch.actors.dispatcher.LONGEST_BACKLOG", 3)
+        monkeypatch.setattr(backlog, "MOST_BYTES", 1)
         pool.submit(bench.policy, [episodes], {})
         taken = pool.results(300)
         time.sleep(5)
         taken += (waiting := pool.results(0))
-        assert len(waiting) <= 3 + 2 * bench.policy.batch_size  # and those that were in flight
+        assert len(waiting) <= 2 * bench.policy.batch_size  # those that were in flight
         while more := pool.results(60 if len(taken) < len(episodes) else 0):
             taken += more
     finally:

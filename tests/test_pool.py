@@ -60,6 +60,7 @@ def undisturbed(setup):
 
 def test_passing_policy_faults_change_nothing(setup, undisturbed):
     orders = [order(setup, "die-once"), order(setup, "nan-once", 1, 20)]
+    orders.append(order(setup, "late-once", 2, 30))
     assert run(setup) == undisturbed
     assert not any(path.exists() for path in orders)
 

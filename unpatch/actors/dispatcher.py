@@ -1,7 +1,6 @@
 """Keeps a simulator busy on every core of every node, as nodes and actors come and go."""
 
 import asyncio
-import contextlib
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -13,8 +12,9 @@ import ray
 from ray.exceptions import RayError
 
 from unpatch.actors import installation
+from unpatch.actors.backlog import Backlog
 from unpatch.actors.nodes import Roster, Slot, alive_nodes, simulator_slots, start_on
-from unpatch.actors.policies import POLL_SECONDS, Policies, Policy
+from unpatch.actors.policies import POLL_SECONDS, START_SECONDS, Policies, Policy
 from unpatch.actors.schedule import ATTEMPTS, Crash, Schedule
 from unpatch.actors.simulator_host import SimulatorHost
 from unpatch.episode import Episode, Outcome
@@ -24,15 +24,13 @@ from unpatch.sim.tasks import Task
 
 SURVEY_EVERY_SECONDS = 1.0
 HOPELESS_EPISODES = 10
-LONGEST_BACKLOG = 200  # past it simulators wait, so that a slow disk cannot fill the memory
 
 
 class Settings(NamedTuple):
     most_simulators: int | None
     assets: Path | None
     hung_after: float
-    deliver: Callable[[Outcome | Crash], None]  # a crash is an episode that was given up
-    backlog: Callable[[], int]  # how many of those the driver has yet to take
+    backlog: Backlog  # a crash in it is an episode that was given up
     tell: Callable[[str], None]
 
 
@@ -114,7 +112,7 @@ class Dispatcher:
         preparing = actor.prepare.remote(*place, settings.assets, installation.describe())
         try:
             await self._policy_for(slot)  # both take seconds to start
-            renderer = await asyncio.wait_for(preparing, max(settings.hung_after, 600))
+            renderer = await asyncio.wait_for(preparing, max(settings.hung_after, START_SECONDS))
         except (RayError, TimeoutError) as error:
             self._roster.failed(slot.node, error)
         else:
@@ -131,10 +129,10 @@ class Dispatcher:
             await asyncio.sleep(SURVEY_EVERY_SECONDS)
 
     async def _work(self, slot: Slot, actor: Any, renderer: str) -> None:
-        schedule, scenes = self._schedule, slot.node.scenes_per_simulator
+        schedule = self._schedule
         loaded: list[Task] = []
         while True:
-            while self._settings.backlog() > LONGEST_BACKLOG:
+            while self._settings.backlog.is_full:
                 await asyncio.sleep(POLL_SECONDS)
             if not schedule.flying(slot):
                 while not schedule.has_waiting:
@@ -144,20 +142,7 @@ class Dispatcher:
                     return
                 policies, policy = await self._policy_for(slot)
             try:
-                await policies.supply(policy)
-                if policies is not self._policies:
-                    continue
-                # A CPU pays for padding, so each simulator fills whole batches. A GPU's are shared.
-                sharers = (
-                    schedule.workers / max(1, len(policies.slots())) if policies.on_gpus else 1
-                )
-                group = math.ceil(policy.batch_size / max(1, sharers))
-                new = schedule.take(slot, loaded, 2 * group, scenes)
-                if not schedule.flying(slot):
-                    continue
-                for task in (episode.start.task for episode in new):
-                    loaded = [*(other for other in loaded if other != task), task][-scenes:]
-                advancing = actor.advance.remote(policy.actor, group, new)
+                advancing = self._advance(slot, actor, loaded, policies, policy)
                 results = await self._patiently(advancing, policies, policy)
             except (RayError, TimeoutError) as error:
                 ray.kill(actor)
@@ -171,16 +156,32 @@ class Dispatcher:
                 return
             self._settle(slot, results, f"{policy.numerics}; {renderer}")
 
+    async def _advance(
+        self, slot: Slot, actor: Any, loaded: list[Task], policies: Policies, policy: Policy
+    ) -> list[Outcome | Crash]:
+        schedule, scenes = self._schedule, slot.node.scenes_per_simulator
+        await policies.supply(policy)
+        if policies is not self._policies:
+            return []
+        # A CPU pays for padding, so each simulator fills whole batches. A GPU's are shared.
+        sharers = schedule.workers / max(1, len(policies.slots())) if policies.on_gpus else 1
+        group = math.ceil(policy.batch_size / max(1, sharers))
+        new = schedule.take(slot, loaded, 2 * group, scenes)
+        for task in (episode.start.task for episode in new):
+            loaded[:] = [*(other for other in loaded if other != task), task][-scenes:]
+        return await actor.advance.remote(policy.actor, group, new) if schedule.flying(slot) else []
+
     async def _patiently(self, answer: Awaitable[Any], policies: Policies, policy: Policy) -> Any:
         """Time that the policy spends on training is not the simulator's silence."""
         future, since = asyncio.ensure_future(answer), time.monotonic()
         while time.monotonic() - since < self._settings.hung_after:
-            with contextlib.suppress(TimeoutError):
-                return await asyncio.wait_for(asyncio.shield(future), 1)
+            await asyncio.wait([future], timeout=1)
+            if future.done():
+                return future.result()
             if policy.slot in policies.computing:
                 since = time.monotonic()
         future.cancel()
-        raise TimeoutError(f"The simulator was silent for {self._settings.hung_after:g} s.")
+        raise TimeoutError(f"A worker was silent for {self._settings.hung_after:g} s.")
 
     def _settle(self, slot: Slot, results: Sequence[Outcome | Crash], profile: str) -> None:
         for result in results:
@@ -194,6 +195,6 @@ class Dispatcher:
                         f"Episodes keep crashing, {ATTEMPTS} times each:\n{final[1]}"
                     )
             if final:
-                self._settings.deliver(final)
+                self._settings.backlog.put(final)
             else:
                 self._announce()

@@ -1,9 +1,10 @@
 """The driver's side of the policy actors: starts them where they belong, and lends them out."""
 
 import asyncio
+import operator
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,7 @@ from unpatch.policies.fingerprint import file_hash
 from unpatch.policies.spec import PolicySpec
 
 POLL_SECONDS = 0.05
+START_SECONDS = 600  # the least patience with a worker that is starting
 
 
 @dataclass(eq=False)
@@ -99,7 +101,7 @@ class Policies:
                 team = await asyncio.gather(*map(self._loaded, slots))
                 if all(team):
                     return await self._compute(list(filter(None, team)), function, arguments)
-            except RayError as error:
+            except (RayError, TimeoutError) as error:
                 if known := users_fault(error):
                     raise known from None
                 failures += slots[0].node in alive_nodes()
@@ -122,7 +124,7 @@ class Policies:
             policy.actor.compute.remote((rank, len(team), meeting_file), function, *arguments)
             for rank, policy in enumerate(team)
         )
-        return (await asyncio.gather(*answers))[0]
+        return (await _unless_stuck(asyncio.gather(*answers), team, self._hung_after))[0]
 
     async def _reserve(self, members: int) -> list[Slot]:
         """One idle policy or, for a team, one on each GPU of the node that has most."""
@@ -160,8 +162,10 @@ class Policies:
                     while piece := file.read(BYTES_PER_PIECE):
                         await actor.receive.remote(path, file.tell() - len(piece), piece)
                     await actor.receive.remote(path, file.tell(), b"")
-            policy.batch_size, policy.numerics = await actor.load.remote(self.spec, self.on_gpus)
-        except RayError as error:
+            loading = actor.load.remote(self.spec, self.on_gpus)
+            patience = max(self._hung_after, START_SECONDS)
+            policy.batch_size, policy.numerics = await _unless_stuck(loading, [policy], patience)
+        except (RayError, TimeoutError) as error:
             self._drop(policy)
             self.nodes = alive_nodes()
             self._roster.failed(node, error)
@@ -172,3 +176,17 @@ class Policies:
     def _drop(self, policy: Policy) -> None:
         if self._running.get(policy.slot) is policy:
             ray.kill(self._running.pop(policy.slot).actor)
+
+
+async def _unless_stuck(work: Awaitable[Any], team: Sequence[Policy], patience: float) -> Any:
+    """It may take any time, for as long as every member is seen to work."""
+    future, before = asyncio.ensure_future(work), [-1.0] * len(team)
+    while not (await asyncio.wait([future], timeout=patience))[0]:
+        efforts = asyncio.gather(*(policy.actor.effort.remote() for policy in team))
+        await asyncio.wait([efforts, future], timeout=patience, return_when="FIRST_COMPLETED")
+        if future.done():
+            break
+        if not efforts.done() or any(map(operator.eq, efforts.result(), before)):
+            raise TimeoutError(f"The policy did no work for {patience:g} s.")
+        before = efforts.result()
+    return future.result()

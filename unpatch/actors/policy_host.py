@@ -1,6 +1,8 @@
 """The policy actor: one copy of the model, answering every simulator in shared batches."""
 
 import asyncio
+import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +26,9 @@ class PolicyHost:
         self._waiting: deque[tuple[Call, asyncio.Future[Reply]]] = deque()
         self._turn = asyncio.Lock()
         self._model_thread = ThreadPoolExecutor(1)  # so that calls queue up during a forward pass
+        self._its_clock = time.pthread_getcpuclockid(
+            self._model_thread.submit(threading.get_ident).result()
+        )
 
     async def lacking(self, hashes: dict[Path, str], drivers: dict[str, str]) -> list[Path]:
         """Which of the policy's files this node must be sent."""
@@ -46,6 +51,10 @@ class PolicyHost:
         import torch
 
         await self._in_model_thread(lambda: torch.ones(1, device=self._inference.device).item())
+
+    async def effort(self) -> float:
+        """The model thread's CPU time, which stands still while it is stuck."""
+        return time.clock_gettime(self._its_clock)
 
     async def answer(self, calls: list[Call]) -> list[Reply]:
         replies = [asyncio.get_running_loop().create_future() for _ in calls]

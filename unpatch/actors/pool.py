@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures as futures
 import contextlib
-import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from unpatch.actors.backlog import Backlog
 from unpatch.actors.schedule import Crash
 from unpatch.episode import Episode, Outcome
 from unpatch.policies.spec import PolicySpec
@@ -25,9 +25,8 @@ class Pool:
         hung_after: float,
         tell: Callable[[str], None],
     ) -> None:
-        self._results: queue.SimpleQueue[Outcome | Crash] = queue.SimpleQueue()
-        handover = (self._results.put, self._results.qsize)
-        self._settings = (most_simulators, assets, hung_after, *handover, tell)
+        self._backlog = Backlog()
+        self._settings = (most_simulators, assets, hung_after, self._backlog, tell)
         self._started: futures.Future[Any] = futures.Future()
         self._ended: futures.Future[None] = futures.Future()  # with why
         self._closing: futures.Future[None] = futures.Future()
@@ -45,11 +44,7 @@ class Pool:
 
     def results(self, timeout: float) -> list[Outcome | Crash]:
         """All that have come, waiting for the first. A crash is an episode that was given up."""
-        results: list[Outcome | Crash] = []
-        with contextlib.suppress(queue.Empty):
-            for _ in range(max(1, self._results.qsize())):
-                results.append(self._results.get(timeout=0 if results else timeout))
-        return results
+        return self._backlog.take(timeout)
 
     def check(self) -> None:
         if self._ended.done():
