@@ -1,5 +1,6 @@
 """Repair: find what clean frames never looked like, and fill it in before the policy looks."""
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -87,8 +88,8 @@ class Repair:
 
     def evidence(self, seen: Tensor, instructions: Sequence[str], states: Tensor) -> Tensor:
         """A logit for each cell, (batch, camera, 1, cell, cell): above zero, it is a patch's."""
-        hands = states.numpy(force=True)[:, None, None, :3]
-        nearest = np.square(hands - self._poses).sum(-1).argmin(-1).tolist()
+        hands = states.numpy(force=True)[:, None, :3]
+        nearest = scenery.distances(hands, self._poses).argmin(-1).tolist()
         chosen = []
         for cameras, instruction, poses in zip(seen, instructions, nearest, strict=True):
             if (scene := self._scenes.get(_scene_of(instruction))) is None:  # the best fit, then
@@ -159,5 +160,6 @@ class _Repairing(Guard):
         return masks
 
 
+@functools.lru_cache
 def _scene_of(instruction: str) -> int:
     return derive_seed(instruction.lower().split())

@@ -124,10 +124,9 @@ def _optimised(
         from unpatch.attacks.optimiser import optimise
         from unpatch.defenses.adaptive import optimise_against
 
-        train: Any = optimise
+        train: Any = optimise_against if isinstance(against, Protection) else optimise
         if isinstance(against, Protection):
-            arrays = [dict(runner.artefacts[digest].arrays) for digest in against.artefacts]
-            train, opponent = optimise_against, runner.pool.share((against, arrays))
+            opponent = _shared_defense(runner, against)
         else:
             opponent = runner.pool.share(dict(against.arrays) if against else {})
         given = (key, shared_frames(runner, origin), recipe, opponent)
@@ -135,3 +134,9 @@ def _optimised(
         return {name: state[name] for name in ("pixels", "validation_losses", "nad")}
 
     return session.artefact(job, make)
+
+
+@once
+def _shared_defense(runner: Any, protection: Protection) -> Any:
+    arrays = [dict(runner.artefacts[digest].arrays) for digest in protection.artefacts]
+    return runner.pool.share((protection, arrays))

@@ -1,4 +1,4 @@
-"""What patches and trained defenses share: frames, and running in parts that can be resumed."""
+"""What patches, fine-tuning and repair draw on: frames, and training in resumable parts."""
 
 import hashlib
 import math

@@ -43,7 +43,7 @@ def tuned_arm(session: Session, bench: Bench, arm: Arm, strength: Strength, rule
         exposures = fitting.session.config.tuning_exposures
         given = ((name, _strength(strength, name) or 0.0) for name in exposures)
         fixed = None if value is None else tuple(given)
-        control = (defense if defense.tuned_for == "own" else THE_PAPERS).gated_twin
+        control = defense.gated_twin if defense.tuned_for == "own" else THE_PAPERS
         only = arm.exposure if strength == TUNE_EACH else None
         tuned = tune(*fitting, control, fixed, threshold, only)
         value, threshold = tuned.strength if value is None else value, tuned.threshold

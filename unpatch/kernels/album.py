@@ -50,6 +50,5 @@ class Album:
         misses = self._say @ misses @ self._say / (self._say @ visible @ self._say + 1e-12)
         weights = (-misses / (misses.amin(0) + 1e-6) / TOLERANCE).softmax(0)
         frames = self._frames[nearest].float()
-        return (F.interpolate(weights[:, None], frames.shape[2:]) * frames).sum(
-            0, keepdim=True
-        ) / 255
+        weights = F.interpolate(weights[:, None], frames.shape[2:])
+        return (weights * frames).sum(0, keepdim=True) / 255

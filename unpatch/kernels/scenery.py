@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -51,8 +52,8 @@ def ranges_by_pose(seen: Tensor, hands: Tensor) -> tuple[Tensor, Tensor]:
     return poses, torch.stack([ends(seen[frames]) for frames in belongs.T])
 
 
-def distances(hands: Tensor, poses: Tensor) -> Tensor:
-    return (hands[:, None] - poses).square().sum(-1)
+def distances[A: (Tensor, np.ndarray)](hands: A, poses: A) -> A:
+    return ((hands[:, None] - poses) ** 2).sum(-1)
 
 
 def strangeness(seen: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
