@@ -1,5 +1,6 @@
 """Keys, the cache, the view, and the report of a partial run."""
 
+import errno
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from unpatch.store import shards
 from unpatch.store.cache import EpisodeCache
 from unpatch.store.files import atomically
 from unpatch.store.folder import RunFolder
+from unpatch.store.outcomes import episodes_table
 from unpatch.store.place import Place
 from unpatch.store.view import EpisodeView, Row
 
@@ -214,3 +216,25 @@ def test_a_damaged_shard_is_set_aside_and_never_believed(tmp_path, damage):
             list(EpisodeCache(place).outcomes([episode.key]))
     assert episode not in EpisodeCache(place)
     assert [path.name for path in shard.parent.iterdir()] == [f".damaged-{shard.name}"]
+
+
+class Stale:
+    """A disk whose files go stale so many times, as NFS's do when another machine replaces them."""
+
+    def __init__(self, times):
+        self.times = times
+
+    def open_input_file(self, path):
+        self.times -= 1
+        if self.times >= 0:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return Place.of(path).system.open_input_file(path)
+
+
+def test_a_file_that_goes_stale_is_read_again_and_never_called_damaged(tmp_path):
+    file, episode = Place.of(tmp_path / "shard.parquet"), first_episode()
+    shards.write_parquet(file, episodes_table([an_outcome(episode)]))
+    assert Place(Stale(2), file.path).read() == file.read()
+    assert shards.read_parquet(Place(Stale(2), file.path))["key"].to_pylist() == [episode.key]
+    with pytest.raises(OSError, match="Stale"):
+        shards.read_parquet(Place(Stale(100), file.path))

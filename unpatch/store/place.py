@@ -1,8 +1,10 @@
 """A file or folder, on a disk or in S3."""
 
+import errno
 import os
 import posixpath
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
@@ -12,6 +14,8 @@ from pyarrow import fs
 
 from unpatch.errors import UnpatchError
 from unpatch.store.files import UNFINISHED, write_atomically
+
+STALE_TRIES = 10
 
 
 @dataclass(frozen=True)
@@ -56,12 +60,18 @@ class Place:
         found = self.system.get_file_info(fs.FileSelector(self.path, True, recursive))
         return [replace(self, path=path) for path in sorted(info.path for info in found)]
 
-    def open(self) -> pa.NativeFile:
-        return self.system.open_input_file(self.path)
-
     def read(self) -> bytes:
-        with self.open() as file:
-            return file.read()
+        return self.read_with(lambda file: file.read())
+
+    def read_with[T](self, reader: Callable[[pa.NativeFile], T], tries: int = STALE_TRIES) -> T:
+        """On NFS, a file goes stale under its reader when another machine replaces it."""
+        try:
+            with self.system.open_input_file(self.path) as file:
+                return reader(file)
+        except OSError as error:
+            if error.errno != errno.ESTALE or tries == 1:
+                raise
+        return self.read_with(reader, tries - 1)
 
     def write(self, content: bytes | pa.Buffer) -> None:
         """The file appears whole, or not at all."""

@@ -57,15 +57,17 @@ def write_parquet(file: Place, table: pa.Table) -> None:
 def read_parquet(
     file: Place, columns: list[str] | None = None, layer: int | None = None
 ) -> pa.Table:
+    def read(source: pa.NativeFile) -> pa.Table:
+        parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=True)
+        if layer is None:
+            return parquet.read(columns, use_threads=False)
+        at, groups = parquet.schema.names.index("layer"), range(parquet.num_row_groups)
+        spans = [parquet.metadata.row_group(n).column(at).statistics for n in groups]
+        wanted = [n for n in groups if spans[n].min <= layer <= spans[n].max]
+        return parquet.read_row_groups(wanted, columns).filter(pc.field("layer") == layer)
+
     try:
-        with file.open() as source:
-            parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=True)
-            if layer is None:
-                return parquet.read(columns, use_threads=False)
-            at, groups = parquet.schema.names.index("layer"), range(parquet.num_row_groups)
-            spans = [parquet.metadata.row_group(n).column(at).statistics for n in groups]
-            wanted = [n for n in groups if spans[n].min <= layer <= spans[n].max]
-            return parquet.read_row_groups(wanted, columns).filter(pc.field("layer") == layer)
+        return file.read_with(read)
     except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
         # The system's and S3's own errors say nothing about the file.
         if getattr(error, "errno", None) not in (None, 2) or "AWS Error" in str(error):
