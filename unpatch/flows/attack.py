@@ -124,9 +124,9 @@ def _optimised(
         from unpatch.attacks.optimiser import optimise
         from unpatch.defenses.adaptive import optimise_against
 
-        train: Any = optimise_against if isinstance(against, Protection) else optimise
+        train: Any = optimise
         if isinstance(against, Protection):
-            opponent = _shared_defense(runner, against)
+            train, opponent = optimise_against, _shared_defense(runner, against)
         else:
             opponent = runner.pool.share(dict(against.arrays) if against else {})
         given = (key, shared_frames(runner, origin), recipe, opponent)
