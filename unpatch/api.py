@@ -18,7 +18,7 @@ def run(
     overrides: Sequence[str] = (),
     until: Literal["attack", "collect", "fit", "tune", "evaluate"] = "evaluate",
     address: str | None = None,
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Runs or resumes a config, given as a file or a mapping. Returns one row per cell."""
     from unpatch.config import load_config
     from unpatch.flows import pipeline
@@ -30,7 +30,7 @@ def run(
 
 def plan(
     config: Mapping[str, Any] | PathLike, out: PathLike | None = None, overrides: Sequence[str] = ()
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """What `run` would do, one row per stage. Runs nothing and writes nothing."""
     import pandas as pd
 
@@ -42,7 +42,7 @@ def plan(
     return pd.DataFrame(pipeline.plan(checked, resolve(checked), out))
 
 
-def load_policy(policy: Mapping[str, Any] | str, device: str = "cpu") -> "Policy":
+def load_policy(policy: Mapping[str, Any] | str, device: str = "cpu") -> Policy:
     """A policy outside any run, given as an entry of a config's `policy`."""
     from unpatch.config import load_config
     from unpatch.policies.catalog import describe, load

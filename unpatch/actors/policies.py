@@ -90,7 +90,7 @@ class Policies:
             try:
                 checks = asyncio.gather(policy.actor.check.remote(), *policy.artefacts.values())
                 await asyncio.wait_for(asyncio.shield(checks), self._hung_after)
-            except (RayError, TimeoutError):
+            except RayError, TimeoutError:
                 self._drop(policy)
 
     async def compute(self, function: Callable[..., Any], arguments: tuple, members: int) -> Any:
@@ -186,7 +186,7 @@ async def _unless_stuck(work: Awaitable[Any], team: Sequence[Policy], patience: 
         await asyncio.wait([efforts, future], timeout=patience, return_when="FIRST_COMPLETED")
         if future.done():
             break
-        if not efforts.done() or any(map(operator.eq, efforts.result(), before)):
+        if not efforts.done() or any(map(operator.eq, efforts.result(), before, strict=True)):
             raise TimeoutError(f"The policy did no work for {patience:g} s.")
         before = efforts.result()
     return future.result()

@@ -18,7 +18,7 @@ class Shield:
     def applied(self, observation: Observation) -> tuple[Observation, Hooks]:
         return observation, NO_HOOKS
 
-    def over_time(self) -> "Shield":
+    def over_time(self) -> Shield:
         """The same, but it takes each task's frames for one episode, and may remember them."""
         return self
 

@@ -119,7 +119,7 @@ class DefenseConfig(Section):
         return self.rollouts_per_task or (10 if self.kind in REPAIRING else 5)
 
     @property
-    def gated_twin(self) -> "DefenseConfig":
+    def gated_twin(self) -> DefenseConfig:
         """The same for all defenses that suppress the same thing. The paper's has no name."""
         several = f"{self.features} features" if self.features > 1 else None
         name = {"best": several, "random": self.label, "mean_difference": "mean difference"}

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from unpatch.actors.cluster import check_address
 from unpatch.config import Config
 from unpatch.config.defense import THE_PAPERS
+from unpatch.episode import SIMULATOR_PACKAGES
 from unpatch.errors import UnpatchError
 from unpatch.flows.attack import patch
 from unpatch.flows.bench import Bench
@@ -28,7 +29,7 @@ from unpatch.store.artefacts import make_artefact
 from unpatch.store.folder import RunFolder, Where
 
 Until = Literal["attack", "collect", "fit", "tune", "evaluate"]
-RECORDED_VERSIONS = ("unpatch", "hf-libero", "robosuite", "mujoco", "torch", "ray", "optuna")
+RECORDED_VERSIONS = ("unpatch", *SIMULATOR_PACKAGES, "torch", "ray", "optuna")
 
 
 def plan(config: Config, benches: list[Bench], out: Where | None) -> list[Stage]:

@@ -43,7 +43,7 @@ def tune(
 
 
 @once
-def _study(session: Session, *question: Any) -> "_Study":
+def _study(session: Session, *question: Any) -> _Study:
     study = _Study(session, *question)
     study.run()
     return study

@@ -14,7 +14,7 @@ class SAE(NamedTuple):
     k: int
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Tensor]) -> "SAE":
+    def of(cls, tensors: Mapping[str, Tensor]) -> SAE:
         return cls(tensors["b_pre"], tensors["W_enc"], tensors["W_dec"], int(tensors["k"]))
 
 

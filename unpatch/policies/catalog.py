@@ -60,7 +60,7 @@ def describe(
     )
 
 
-def load(spec: PolicySpec, device: str = "cpu") -> "Policy":
+def load(spec: PolicySpec, device: str = "cpu") -> Policy:
     if spec.code:
         _users_class(spec.kind)
         if fingerprint(_code_of(spec.kind)) != spec.code:

@@ -58,7 +58,7 @@ class Figure(NamedTuple):
 
 def figures(report: Report, store: ArtefactStore) -> Iterator[Figure]:
     for figure in itertools.chain(_of_experiments(report), _of_stages(report, store)):
-        for panels in itertools.batched(figure.panels, MOST_PANELS):
+        for panels in itertools.batched(figure.panels, MOST_PANELS, strict=False):
             yield figure._replace(panels=list(panels))
 
 

@@ -8,7 +8,6 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -26,7 +25,7 @@ PLACEMENT_ATTEMPTS = 20
 @functools.cache
 def import_libero() -> ModuleType:
     """LIBERO's `env_wrapper` module, reading the checked assets."""
-    assets = find_assets()
+    find_assets()
     load_egl()
     # By default MuJoCo appends its warnings to a file in the working folder.
     mujoco.set_mju_user_warning(logging.getLogger("mujoco").warning)
@@ -38,11 +37,6 @@ def import_libero() -> ModuleType:
         mock.patch.dict(os.environ, LIBERO_CONFIG_PATH=folder, CUDA_VISIBLE_DEVICES=""),
         warnings.catch_warnings(action="ignore"),
     ):
-        # LIBERO asks questions on the terminal unless this file exists. Nothing here reads it.
-        Path(folder, "config.yaml").touch()
-        import libero.libero
-
-        libero.libero._assets_path_cache = str(assets)
         from libero.libero.envs import env_wrapper
     return env_wrapper
 

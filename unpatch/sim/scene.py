@@ -43,7 +43,7 @@ class Scene:
             control_range=self.model.actuator_ctrlrange,
         )
 
-    def reset(self, layout_seed: int, init_state: int | None = None) -> "World":
+    def reset(self, layout_seed: int, init_state: int | None = None) -> World:
         """A new episode at an official start or, without one, where the task's sampler puts it."""
         return World(self, layout_seed, init_state)
 

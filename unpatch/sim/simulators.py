@@ -36,7 +36,7 @@ class StockSimulator:
         self.env = make_env(task, view.render_size if view else None)
         self._joint_samplers = list(self.env.env.object_property_initializers)
 
-    def reset(self, layout_seed: int, init_state: int | None) -> "StockSimulator":
+    def reset(self, layout_seed: int, init_state: int | None) -> StockSimulator:
         # Each hard reset appends to this list, and so shifts the random numbers that place the
         # fixtures. Cutting it back makes every reset the first of a new environment.
         self.env.env.object_property_initializers = list(self._joint_samplers)

@@ -33,7 +33,7 @@ class ArtefactStore:
         """One that is cut short counts as not made, and so is made again."""
         try:
             return _parse(self._file(kind, key).read())
-        except (FileNotFoundError, SafetensorError):
+        except FileNotFoundError, SafetensorError:
             return None
 
     def put(self, kind: str, key: str, values: Mapping[str, Any]) -> Artefact:

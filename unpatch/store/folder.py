@@ -38,7 +38,7 @@ class RunFolder:
             )
 
     @classmethod
-    def existing(cls, where: Where) -> "RunFolder":
+    def existing(cls, where: Where) -> RunFolder:
         if not (Place.of(where) / MARKER).is_file():
             raise UnpatchError(f"{where} is not an unpatch run: it has no {MARKER}.")
         return cls(where)

@@ -24,7 +24,7 @@ class Place:
     path: str
 
     @classmethod
-    def of(cls, where: "str | os.PathLike[str] | Place") -> "Place":
+    def of(cls, where: str | os.PathLike[str] | Place) -> Place:
         if isinstance(where, Place):
             return where
         scheme, _, rest = os.fspath(where).partition(":/")
@@ -34,7 +34,7 @@ class Place:
             raise UnpatchError(f"{where}: a run folder is a local path, or s3://BUCKET/FOLDER.")
         return cls(fs.LocalFileSystem(), str(Path(where).expanduser().absolute()))
 
-    def __truediv__(self, name: str) -> "Place":
+    def __truediv__(self, name: str) -> Place:
         return replace(self, path=posixpath.join(self.path, name))
 
     def __str__(self) -> str:
@@ -49,13 +49,13 @@ class Place:
         return posixpath.basename(self.path)
 
     @property
-    def parent(self) -> "Place":
+    def parent(self) -> Place:
         return replace(self, path=posixpath.dirname(self.path))
 
     def is_file(self) -> bool:
         return self.system.get_file_info(self.path).is_file
 
-    def children(self, recursive: bool = False) -> list["Place"]:
+    def children(self, recursive: bool = False) -> list[Place]:
         """None, if it does not exist."""
         found = self.system.get_file_info(fs.FileSelector(self.path, True, recursive))
         return [replace(self, path=path) for path in sorted(info.path for info in found)]
@@ -89,7 +89,7 @@ class Place:
                 "command again: what was written is kept."
             ) from error
 
-    def move(self, target: "Place") -> None:
+    def move(self, target: Place) -> None:
         self.system.move(self.path, target.path)
 
     def delete(self) -> None:

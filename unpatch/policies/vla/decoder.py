@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     mask: Tensor
 
     @classmethod
-    def of(cls, positions: Tensor, visible: Tensor, stack: Stack) -> "Layout":
+    def of(cls, positions: Tensor, visible: Tensor, stack: Stack) -> Layout:
         """`visible` is (batch, query, key), with one query if all see the same."""
         exponents = torch.arange(0, stack.head_size, 2, device=positions.device) / stack.head_size
         angles = positions[:, :, None, None] / ROPE_BASE**exponents

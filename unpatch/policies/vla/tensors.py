@@ -29,7 +29,7 @@ class Tensors:
             self._stored |= list_tensors([self._adapter.file])
         self._left, self._prefix = set(self._stored), ""
 
-    def __truediv__(self, name: str) -> "Tensors":
+    def __truediv__(self, name: str) -> Tensors:
         inner = copy.copy(self)
         inner._prefix = f"{self._prefix}{name}."
         return inner
