@@ -9,9 +9,9 @@ from unpatch.attacks.ready_made import plain_patch
 from unpatch.config import load_config
 from unpatch.episode import Call, Exposure, Protection
 from unpatch.flows.bench import resolve
+from unpatch.flows.frames import Origin, frames_from
 from unpatch.flows.repair import scenery
 from unpatch.flows.runner import Runner
-from unpatch.flows.training import Origin, frames_from
 from unpatch.policies.catalog import load
 from unpatch.rollout.inference import Inference
 from unpatch.store.folder import RunFolder

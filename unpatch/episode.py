@@ -146,9 +146,11 @@ class Outcome:
     patched: list[bool] = field(default_factory=list)
     scores: list[float | None] = field(default_factory=list)
     gates: list[bool] = field(default_factory=list)
+    unjudged: list[bool] = field(default_factory=list)  # the defense could not judge the call
     activations: list[np.ndarray] = field(default_factory=list)
     frames: list[np.ndarray] = field(default_factory=list)
     profile: str = ""
+    mujoco: str = ""  # the release that ran it
 
     @property
     def nbytes(self) -> int:

@@ -5,7 +5,7 @@ import gc
 import signal
 import sys
 
-from unpatch.cli import machines, models, results, runs  # noqa: F401 (they add their commands)
+from unpatch.cli import machines, models, results, runs, serve  # noqa: F401 (they add commands)
 from unpatch.cli.app import app
 from unpatch.errors import UnpatchError
 

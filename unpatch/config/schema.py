@@ -77,6 +77,7 @@ class Config(Section):
     seed: Many[Seed] = (7,)
     protocol: Choice[Literal["openpi", "lerobot"]] = "openpi"
     simulator: Choice[Literal["fast", "stock"]] = "fast"
+    renderer: Choice[Literal["software", "gpu"]] = "software"
     attacks: Many[Annotated[AttackConfig, shorthand_for("kind")]] = (AttackConfig(),)
     exposures: Many[ExposureName] = (BENIGN, "3", "10", PERSISTENT)
     defenses: Many[Annotated[DefenseConfig, shorthand_for("kind")]] = tuple(

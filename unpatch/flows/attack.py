@@ -14,10 +14,11 @@ from unpatch.config.fields import BENIGN
 from unpatch.episode import Exposure, Protection, Start
 from unpatch.flows.bench import Bench
 from unpatch.flows.finetune import finetuned
+from unpatch.flows.frames import Origin, frames_from, shared_frames
 from unpatch.flows.patches import Attack
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, once, recipe_key
-from unpatch.flows.training import Origin, frames_from, rough_seconds, shared_frames, train_in_parts
+from unpatch.flows.training import rough_seconds, train_in_parts
 from unpatch.kernels.seeds import Split
 from unpatch.store.artefacts import Artefact, make_artefact
 

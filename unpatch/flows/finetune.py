@@ -10,10 +10,11 @@ from unpatch.config.attack import PUBLISHED
 from unpatch.config.defense import DefenseConfig
 from unpatch.errors import UnpatchError
 from unpatch.flows.bench import Bench
+from unpatch.flows.frames import Origin, frames_from, shared_frames
 from unpatch.flows.patches import usual_size
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, once, recipe_key
-from unpatch.flows.training import Origin, frames_from, rough_seconds, shared_frames, train_in_parts
+from unpatch.flows.training import rough_seconds, train_in_parts
 from unpatch.store.artefacts import Artefact, make_artefact
 
 CURVE_POINTS = 20

@@ -114,7 +114,9 @@ def _prepare(runner: Runner, bench: Bench, until: Until) -> None:
 def _begin(runner: Runner, benches: list[Bench]) -> dict[str, Any]:
     """Takes another config's results out of sight. They stay in the cache."""
     folder, config = runner.folder, runner.config
-    settings = config.model_dump(mode="json", exclude={"workers", "assets", "hung_after"})
+    settings = config.model_dump(
+        mode="json", exclude={"workers", "assets", "hung_after", "renderer"}
+    )
     settings["attacks"] = {
         bench.label: [
             attack.config.model_dump(mode="json", exclude_none=True)

@@ -4,9 +4,9 @@ from typing import Any
 
 from unpatch.config.defense import DefenseConfig
 from unpatch.flows.bench import Bench
+from unpatch.flows.frames import Origin, frames_from
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, once, recipe_key
-from unpatch.flows.training import Origin, frames_from
 from unpatch.store.artefacts import Artefact
 
 

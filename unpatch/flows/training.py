@@ -1,71 +1,19 @@
-"""What patches, fine-tuning and repair draw on: frames, and training in resumable parts."""
+"""Trains patches and encoders in parts, so that a resumed run loses little."""
 
-import hashlib
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from unpatch.attacks.recipe import Frames, Recipe, State
-from unpatch.episode import Episode
+from unpatch.attacks.recipe import Recipe, State
 from unpatch.flows.bench import Bench
 from unpatch.flows.runner import Runner
-from unpatch.flows.session import Job, Session, episodes_of, keys_of, once
-from unpatch.kernels.seeds import Split
-from unpatch.store.view import Row
+from unpatch.flows.session import Job
 
 PART_SECONDS, FEWEST_PARTS = 20, 20
 BYTES_PER_SECOND = 2e7  # of state: a part lasts long enough for saving it to cost little
 IMAGES_WORTH_A_TEAM = 50_000
 ROUGH_SECONDS_PER_IMAGE, ROUGH_SECONDS_PER_PARAMETER = 0.003, 1e-8
-
-
-class Origin(NamedTuple):
-    """A data set's frames or, without one, those of the policy's own clean rollouts."""
-
-    bench: Bench
-    folder: Path | None
-    rollouts_per_task: int
-    split: Split = "patch"
-
-
-class Source(NamedTuple):
-    identity: Any  # for keys
-    read: Callable[[], Frames]
-
-
-@once
-def frames_from(session: Session, origin: Origin) -> Source:
-    bench, folder, per_task, split = origin
-    if folder:
-        from unpatch.attacks.demonstrations import read_frames
-
-        frames = read_frames(folder, bench.tasks, bench.rig.view, bench.seed)
-        hashes = [hashlib.sha256(array).hexdigest() for array in (frames.images, frames.states)]
-        return Source([bench.rig.key, hashes, frames.instructions], lambda: frames)
-
-    rows = [
-        Row(bench.cell(split), number, Episode(bench.rig, start, records="frames"))
-        for number, start in bench.starts(split, per_task)
-    ]
-    session.rollouts("collect frames", bench, rows)
-
-    def read() -> Frames:
-        episodes = episodes_of(rows)
-        images, states = zip(*session.cache.frames(episodes), strict=True)
-        texts = (episode.start.task.instruction for episode in episodes)
-        each = [text for text, calls in zip(texts, states, strict=True) for _ in calls]
-        return Frames(np.concatenate(images), np.concatenate(states), each)
-
-    return Source(keys_of(rows), read)
-
-
-@once
-def shared_frames(runner: Any, origin: Origin) -> Any:
-    return runner.pool.share(frames_from(runner, origin).read())
 
 
 def rough_seconds(bench: Bench, recipe: Recipe) -> float:

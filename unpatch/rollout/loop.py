@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from typing import Any
 
+import mujoco
 import numpy as np
 
 from unpatch.episode import Call, Episode, Outcome, Reply
@@ -19,7 +20,7 @@ def rollout(episode: Episode, simulator: Simulator) -> Rollout:
     for _ in range(SETTLING_STEPS):
         world.step(SETTLING_ACTION)
 
-    outcome, memory = Outcome(episode.key), None
+    outcome, memory = Outcome(episode.key, mujoco=mujoco.__version__), None
     for step in range(0, rig.step_limit, rig.replan_every):
         call = Call(
             frames=simulator.frames(world),
