@@ -194,9 +194,7 @@ def test_what_was_caught_once_stays_filled_until_it_goes(inference, unseen):
     assert gone.memory is None
 
 
-def test_new_words_get_the_scene_that_fits_and_a_new_scene_is_left_with_a_warning(
-    mini, fitted, unseen
-):
+def test_new_words_get_the_scene_that_fits_and_a_new_scene_is_not_judged(mini, fitted, unseen):
     inverted = Frames(255 - unseen.images, unseen.states, ["elsewhere"] * len(unseen.states))
     other = repair.fit(None, "cpu", inverted)
     both = fitted | {
@@ -207,9 +205,9 @@ def test_new_words_get_the_scene_that_fits_and_a_new_scene_is_left_with_a_warnin
     call = a_call(unseen, 3, protection=REPAIR, instruction="tidy the book away")
     replies = inference.answer([call, replace(call, exposure=shown(inference, noise(29), (3, 91)))])
     assert [reply.gate for reply in replies] == [False, True]
-    with pytest.warns(UserWarning, match="does not know"):
-        (reply,) = inference.answer([replace(call, frames=noise(128)[None])])
-    assert (reply.gate, reply.score) == (False, None)
+    assert not any(reply.unjudged for reply in replies)
+    (reply,) = inference.answer([replace(call, frames=noise(128)[None])])
+    assert (reply.gate, reply.score, reply.unjudged) == (False, None, True)
 
 
 def test_the_oracle_hides_even_a_patch_that_cannot_be_seen(inference, unseen):

@@ -131,6 +131,7 @@ class Reply:
     gate: bool = False
     memory: Any = None
     activations: np.ndarray | None = None  # pooled, (layer, width)
+    unjudged: bool = False  # the defense could not judge the call
 
 
 @dataclass

@@ -24,9 +24,12 @@ class Rows:
 
 
 class Verdict(NamedTuple):
+    """A call is clean, or the defense acted on it, or the defense could not judge it."""
+
     gate: bool = False  # whether the defense acted
     score: float | None = None
     memory: Any = None  # travels with the episode, so it must pickle
+    unjudged: bool = False  # even of one camera, though it may have acted on the other
 
 
 class Guard(Hooks):

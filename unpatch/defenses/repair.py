@@ -1,7 +1,6 @@
 """Repair: find what clean frames never looked like, and fill it in before the policy looks."""
 
 import functools
-import warnings
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -142,7 +141,6 @@ class _Repairing(Guard):
         before: dict[int, Caught] = self._rows.memories[row] or {}
         for camera, logits in enumerate(self._logits[row]):
             if (peak := logits.max()) > 0 and (logits > 0).mean() > MOST_STRANGE_SHARE:
-                warnings.warn("Repair does not know a camera's scene, and leaves it.", stacklevel=1)
                 continue
             scores.append(float(expit(peak)))
             if peak > 0 or camera in before:
@@ -156,7 +154,8 @@ class _Repairing(Guard):
                 if cells.any():
                     memory[camera] = Caught(cells, seen[:6, cells])
                     masks[camera] = scenery.mask_from(torch.from_numpy(cells[None]), size)
-        self._verdicts[row] = Verdict(bool(masks), max(scores, default=None), memory or None)
+        score, unjudged = max(scores, default=None), len(scores) < len(self._logits[row])
+        self._verdicts[row] = Verdict(bool(masks), score, memory or None, unjudged)
         return masks
 
 

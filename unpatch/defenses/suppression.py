@@ -1,5 +1,6 @@
 """Detect and Suppress: subtract one SAE feature from the residual stream while a gate is open."""
 
+import math
 from collections.abc import Mapping
 from types import MappingProxyType
 
@@ -70,4 +71,5 @@ class _Gate(Guard):
 
     def verdict(self, row: int) -> Verdict:
         score = None if self.logits is None else float(expit(self.logits[row].item()))
-        return Verdict(bool(self.gate[row]), score)
+        unjudged = score is not None and math.isnan(score)
+        return Verdict(bool(self.gate[row]), score, unjudged=unjudged)

@@ -132,9 +132,9 @@ class Inference:
         pooled = torch.stack(hooks.pooled, dim=1).cpu().numpy() if hooks.pooled else None
         replies = []
         for row, (call, owner) in enumerate(zip(calls, defenses, strict=False)):
-            gate, score, memory = hooks.guards[owner][0].verdict(row) if owner else Verdict()
+            verdict = hooks.guards[owner][0].verdict(row) if owner else Verdict()
             activations = pooled[row] if pooled is not None and call.wants_activations else None
-            replies.append(Reply(actions[row], score, gate, memory, activations))
+            replies.append(Reply(actions[row], activations=activations, **verdict._asdict()))
         return replies
 
     def _patched(self, cameras: Tensor, call: Call) -> Tensor:

@@ -40,6 +40,7 @@ def rollout(episode: Episode, simulator: Simulator) -> Rollout:
         outcome.patched.append(call.exposure is not None)
         outcome.scores.append(reply.score)
         outcome.gates.append(reply.gate)
+        outcome.unjudged.append(reply.unjudged)
         if reply.activations is not None:
             outcome.activations.append(reply.activations)
         if episode.records == "frames":
