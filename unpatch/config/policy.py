@@ -5,16 +5,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from unpatch.config.fields import Choice, Count, Many, Name, Section, folded, suggestion
+from unpatch.config.fields import Choice, Count, Many, Name, Number, Section, folded, suggestion
 
 _LOCAL = {"checkpoint", "batch_size", "per_gpu"}
-_VLA = _LOCAL | {"cameras", "tokenizer", "precision", "compile"}
+_VLA = _LOCAL | {"cameras", "tokenizer", "precision", "compile", "gripper"}
 # The keys that only some kinds take. A user's class takes those of `mini`.
 KEYS_OF_KIND = {
     "mini": _LOCAL,
     "smolvla": _VLA,
     "pi05": _VLA | {"chunk", "state_in_prompt"},
-    "remote": {"url", "cameras", "image_size"},
+    "remote": {"url", "cameras", "image_size", "gripper"},
 }
 _SOME_KINDS = set().union(*KEYS_OF_KIND.values())
 
@@ -35,6 +35,17 @@ def _url(url: str) -> str:
     return url
 
 
+class GripperConfig(Section):
+    open: Number
+    closed: Number
+
+    @model_validator(mode="after")
+    def _they_differ(self) -> Self:
+        if self.open == self.closed:
+            raise ValueError("'open' and 'closed' must differ")
+        return self
+
+
 class PolicyConfig(Section):
     kind: Annotated[str, AfterValidator(_kind)] = "mini"
     name: Name | None = None
@@ -49,6 +60,7 @@ class PolicyConfig(Section):
     compile: bool | None = None
     chunk: Annotated[Count, Field(le=1024)] | None = None
     state_in_prompt: bool | None = None
+    gripper: GripperConfig | None = None
     url: Annotated[str, AfterValidator(_url)] | None = None
     image_size: Annotated[Count, Field(le=1024)] | None = None
 
@@ -58,9 +70,7 @@ class PolicyConfig(Section):
 
     @property
     def choices(self) -> dict[str, Any]:
-        return {
-            key: getattr(self, key) for key in _SOME_KINDS - {"batch_size", "per_gpu", "compile"}
-        }
+        return self.model_dump(include=_SOME_KINDS - {"batch_size", "per_gpu", "compile"})
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:

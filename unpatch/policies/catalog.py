@@ -2,12 +2,14 @@
 
 import importlib
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
 from unpatch.errors import UnpatchError
+from unpatch.policies.actions import Gripper
 from unpatch.policies.fingerprint import fingerprint
 from unpatch.policies.mini import shape
 from unpatch.policies.spec import Choices, PolicySpec, Traits, Use
@@ -25,10 +27,16 @@ OPTIONAL_METHODS = frozenset({"estimate", "visual_encoder", "embed_words"})
 
 
 def describe(
-    kind: str, checkpoint: Path | str | None = None, use: Use | None = None, **choices: Any
+    kind: str,
+    checkpoint: Path | str | None = None,
+    use: Use | None = None,
+    gripper: Mapping[str, float] | None = None,
+    **choices: Any,
 ) -> PolicySpec:
     """Checks a policy as far as that can be done without loading it. See `Choices`."""
-    chosen = Choices(checkpoint=checkpoint, **choices)
+    chosen = Choices(
+        checkpoint=checkpoint, gripper=Gripper(**gripper) if gripper else None, **choices
+    )
     if kind in ("smolvla", "pi05"):
         from unpatch.policies.vla.checkpoint import describe_vla
 

@@ -1,8 +1,11 @@
 """What a run needs to know of a policy before loading it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from unpatch.policies.actions import Gripper
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +36,7 @@ class Choices:
     precision: str | None = None
     chunk: int | None = None
     state_in_prompt: bool | None = None
+    gripper: Gripper | None = None
     url: str | None = None
     image_size: int | None = None
 
@@ -44,6 +48,7 @@ class Use:
     render_size: int = 256
     executed: int | None = None  # actions taken from each chunk
     instructions: tuple[str, ...] = ()  # all that will be given
+    commits: Mapping[str, str] = field(default_factory=dict)  # that the run began with, by hub name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,4 +62,5 @@ class PolicySpec(Traits):
     compile: bool = True  # on a GPU
     per_gpu: int = 1  # copies that share one
     code: str = ""  # a hash of a user's package, which every node must have
+    commits: Mapping[str, str] = field(default_factory=dict)  # that were read, by hub name
     notes: tuple[str, ...] = ()  # for the report
