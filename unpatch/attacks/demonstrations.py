@@ -19,7 +19,7 @@ from unpatch.sim.view import View, upright
 
 MOST_FRAMES = 4000
 _HDF5_CAMERAS = {"agent": "agentview_rgb", "wrist": "eye_in_hand_rgb"}
-type Sample = tuple[list[np.ndarray], np.ndarray, str]  # a frame per camera, state, instruction
+type Sample = tuple[list[np.ndarray], np.ndarray, Task]  # a frame per camera, and a state
 
 
 def read_frames(place: Path, tasks: Sequence[Task], view: View, seed: int) -> Frames:
@@ -31,7 +31,7 @@ def read_frames(place: Path, tasks: Sequence[Task], view: View, seed: int) -> Fr
     read = _from_lerobot if (place / "meta" / "info.json").exists() else _from_hdf5
     random = np.random.RandomState(derive_seed("frames", seed) % 2**32)
     try:
-        samples = [(view.resized(f), s, text) for f, s, text in read(place, tasks, view, random)]
+        samples = [(view.resized(f), s, task) for f, s, task in read(place, tasks, view, random)]
     except (OSError, KeyError, ValueError, StopIteration) as error:
         raise UnpatchError(
             f"frames: {place} is not a whole LeRobot data set (v3) or set of LIBERO's HDF5 files "
@@ -41,10 +41,11 @@ def read_frames(place: Path, tasks: Sequence[Task], view: View, seed: int) -> Fr
         raise UnpatchError(
             f"frames: {place} has no demonstrations of these {tasks[0].suite} tasks."
         )
-    images, states, instructions = zip(*samples, strict=True)
+    images, states, shown = zip(*samples, strict=True)
     if states[0].shape != (8,):
         raise UnpatchError(f"frames: the states in {place} have {len(states[0])} values, not 8.")
-    return Frames(np.stack(images), np.array(states, np.float32), instructions)
+    instructions = [task.instruction for task in shown]
+    return Frames(np.stack(images), np.array(states, np.float32), instructions, shown)
 
 
 def _chosen(count: int, random: np.random.RandomState) -> np.ndarray:
@@ -71,7 +72,7 @@ def _from_hdf5(
         yield (
             frames,
             np.append(seen["ee_states"][step], seen["gripper_states"][step]),
-            task.instruction,
+            task,
         )
 
 
@@ -82,7 +83,7 @@ def _from_lerobot(
     info = json.loads((place / "meta" / "info.json").read_bytes())
     keys = [_camera_key(info["features"], camera) for camera in view.cameras]
     in_videos = info["features"][keys[0]]["dtype"] == "video"
-    texts = {task.instruction for task in tasks}
+    texts = {task.instruction: task for task in tasks}
     listed = pd.read_parquet(place / "meta" / "tasks.parquet")["task_index"]
     wanted = {index: text.strip().lower() for text, index in listed.items()}
     wanted = {index: text for index, text in wanted.items() if text in texts}
@@ -101,7 +102,7 @@ def _from_lerobot(
             else:
                 contents = (io.BytesIO(pictures.at[at, key]["bytes"]) for key in keys)
                 frames = [np.asarray(Image.open(content).convert("RGB")) for content in contents]
-            yield frames, row["observation.state"], wanted[row["task_index"]]
+            yield frames, row["observation.state"], texts[wanted[row["task_index"]]]
 
 
 def _camera_key(features: dict[str, Any], camera: str) -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from unpatch.sim.tasks import Task
+
 State = dict[str, np.ndarray]  # all that carries over between the parts of a training run
 
 
@@ -13,6 +15,7 @@ class Frames:
     images: np.ndarray  # uint8 (frame, camera, size, size, 3), upright
     states: np.ndarray
     instructions: Sequence[str]
+    tasks: Sequence[Task] = ()  # each frame's: tasks in different scenes may share an instruction
 
 
 @dataclass(frozen=True, kw_only=True)

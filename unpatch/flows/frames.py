@@ -48,9 +48,9 @@ def frames_from(session: Session, origin: Origin) -> Source:
     def read() -> Frames:
         episodes = episodes_of(rows)
         images, states = zip(*session.cache.frames(episodes), strict=True)
-        texts = (episode.start.task.instruction for episode in episodes)
-        each = [text for text, calls in zip(texts, states, strict=True) for _ in calls]
-        return Frames(np.concatenate(images), np.concatenate(states), each)
+        tasks = [e.start.task for e, calls in zip(episodes, states, strict=True) for _ in calls]
+        instructions = [task.instruction for task in tasks]
+        return Frames(np.concatenate(images), np.concatenate(states), instructions, tasks)
 
     return Source(keys_of(rows), read)
 

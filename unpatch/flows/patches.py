@@ -34,6 +34,16 @@ class Attack:
     pixels: np.ndarray | None  # ([camera,] height, width, 3 or 4), if it is ready made
     recipe: Recipe | None
 
+    @property
+    def share(self) -> float:
+        """The share of an image that the patch covers, from 0 to 1, in the camera that shows most.
+
+        A pixel that is wholly transparent covers nothing.
+        """
+        if self.pixels is None or self.pixels.shape[-1] == 3:
+            return self.shape[0] * self.shape[1] / self.side**2
+        return float((self.pixels[..., 3] > 0).sum((-2, -1)).max() / self.side**2)
+
     def exposure(self, patch: str, name: str, start: Start, step_limit: int) -> Exposure:
         corner = self.corner or start.random_corner(self.side, *self.shape)
         if name == PERSISTENT:
