@@ -15,8 +15,9 @@ from unpatch.flows.collect import probe_rollouts, probe_test_rollouts
 from unpatch.flows.patches import Attack
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, episodes_of, keys_of, once, recipe_key, unknown
-from unpatch.kernels.probe import Labelled, fit_probe, split_pairs, threshold_at
+from unpatch.kernels.probe import Labelled, fit_probe, split_pairs, threshold_between
 from unpatch.kernels.statistics import detection_rates
+from unpatch.report.words import number
 from unpatch.store.artefacts import Artefact
 from unpatch.store.view import Row
 
@@ -31,14 +32,15 @@ def probe(session: Session, bench: Bench, attack: Attack) -> Artefact:
         threshold, rates = threshold_for(result, PAPER_FPR), _test_rates(result)
         text = (
             f"Probe for {name}: layer {bench.probe_layer}, C = {result['c']:g}. On its test split, "
-            f"at τ = {threshold:.3g}: recall {rates['recall']:.1%}, FPR {rates['fpr']:.1%}, "
-            f"precision {rates['precision']:.1%}."
+            f"at τ = {number(threshold)}: recall {rates['recall']:.1%}, "
+            f"FPR {rates['fpr']:.1%}, precision {rates['precision']:.1%}."
         )
         facts = {"layer": bench.probe_layer, "c": float(result["c"]), "threshold": threshold}
         session.found(bench, text, about="probe", attack=name, **facts, test=_storable(rates))
     return result
 
 
+@once
 def study_probe(session: Session, bench: Bench, attack: Attack) -> None:
     """What the config asks to know of a probe: other layers, and other patches."""
     config, name = session.config, attack.config.label
@@ -105,8 +107,10 @@ def _fitted(session: Session, bench: Bench, attack: Attack, layer: int) -> Artef
 
 
 def threshold_for(probe: Artefact, fpr: float) -> float:
-    """The paper's rule, on clean development rollouts."""
-    return threshold_at(probe["clean_logits"], fpr) if probe.arrays else unknown(probe.digest, fpr)
+    """A τ at which at most `fpr` of the clean development calls fire."""
+    if not probe.arrays:
+        return unknown(probe.digest, fpr)
+    return threshold_between(probe["clean_logits"], probe["patched_logits"], fpr)
 
 
 def logits_worth_trying(probe: Artefact) -> tuple[float, float]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, log_expit
 
+LARGEST_LOGIT = 30.0  # not far above it, τ rounds to 1 and the gate never opens
 _one_at_a_time = threading.Lock()  # the limit on threads is the whole process's
 
 
@@ -57,5 +58,26 @@ def fit_probe(
 
 def threshold_at(clean_logits: np.ndarray, fpr: float) -> float:
     """The lowest τ, within rounding, that at most `fpr` of the clean scores exceed."""
+    return float(expit(_lowest_logit(clean_logits, fpr)))
+
+
+def threshold_between(clean_logits: np.ndarray, patched_logits: np.ndarray, fpr: float) -> float:
+    """Of the τ that detect as much as the lowest one does, that farthest from every score.
+
+    The lowest one lies right beside the clean scores, so new scenes cross it far too often.
+    Distance is measured between logits.
+    """
+    lowest = _lowest_logit(clean_logits, fpr)
+    detected = patched_logits[patched_logits > lowest]
+    if not len(detected):
+        return float(expit(lowest))
+    strays = clean_logits[(clean_logits > lowest) & (clean_logits < detected.min())]
+    edges = np.array([lowest, *np.sort(strays), detected.min()])
+    widest = np.argmax(np.diff(edges))
+    middle = edges[widest : widest + 2].mean()
+    return float(expit(max(lowest, min(middle, LARGEST_LOGIT))))
+
+
+def _lowest_logit(clean_logits: np.ndarray, fpr: float) -> float:
     allowed = int(fpr * len(clean_logits))
-    return float(expit(np.sort(clean_logits)[-1 - allowed] + 1e-6))
+    return np.sort(clean_logits)[-1 - allowed] + 1e-6
