@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from scipy.special import expit
 
 from unpatch.config.defense import DefenseConfig
+from unpatch.errors import UnpatchError
 from unpatch.flows.arms import Arm, rows_of
 from unpatch.flows.bench import Bench
 from unpatch.flows.feature import feature
@@ -14,6 +15,7 @@ from unpatch.flows.probe import logits_worth_trying, probe
 from unpatch.flows.session import Job, Session, keys_of, once, recipe_key, unknown
 from unpatch.kernels.search import Range, Trial, ask, winner
 from unpatch.kernels.seeds import derive_seed
+from unpatch.report.words import number
 from unpatch.store.view import Row
 
 Strengths = tuple[tuple[str, float], ...]  # λ by exposure
@@ -36,10 +38,9 @@ def tune(
 ) -> Tuned:
     """Searches for whichever of `strengths` and `threshold` is None.
 
-    The winner is the best over all attacked exposures, or at `exposure` if that is one of them.
+    The winner is the best at `exposure`, or without one over all that the search runs under.
     """
-    study = _study(session, bench, attack, defense, strengths, threshold)
-    return study.conclude(exposure if exposure in study.exposures[1:] else None)
+    return _study(session, bench, attack, defense, strengths, threshold).conclude(exposure)
 
 
 @once
@@ -60,6 +61,11 @@ class _Study:
 
     def run(self) -> None:
         config = self.session.config.tuning
+        if config.method == "grid" and self.threshold is None:  # the config's own is checked
+            raise UnpatchError(
+                f"threshold: {self.session.folder.path} tunes on a grid, which finds no τ. "
+                "Give the defense the threshold that it has there."
+            )
         self.exposures = self.session.config.tuning_exposures
         self.fitted, self.probe = self.session.together(
             lambda: feature(self.session, self.bench, self.attack, self.defense),
@@ -68,7 +74,7 @@ class _Study:
         self.baseline = [self._rows(Arm(self.attack, name)) for name in self.exposures]
         self.complete = True
         self.trials: list[Trial] = []
-        self.cells: list[list[list[Row]]] = []  # by trial and exposure
+        self.candidates: list[dict[str, float]] = []  # in a plan, also those yet to be run
         if config.method == "grid":
             self._try([{"strength": strength} for strength in config.grid])
         else:
@@ -101,10 +107,9 @@ class _Study:
 
     def _try(self, candidates: list[dict[str, float]]) -> None:
         arms = [[self._rows(self._arm(c, name)) for name in self.exposures] for c in candidates]
-        rows = [row for trial in (self.baseline, *arms) for cell in trial for row in cell]
-        self.complete &= self.session.rollouts("tune", self.bench, rows)
+        self.complete &= self._run(self.baseline, *arms)
+        self.candidates += candidates
         if self.complete:
-            self.cells += arms
             self.trials += [
                 Trial(
                     c,
@@ -113,6 +118,10 @@ class _Study:
                 )
                 for c, (benign, *attacked) in zip(candidates, arms, strict=True)
             ]
+
+    def _run(self, *trials: list[list[Row]]) -> bool:
+        rows = [row for trial in trials for cell in trial for row in cell]
+        return self.session.rollouts("tune", self.bench, rows)
 
     def _arm(self, parameters: dict[str, float], exposure: str) -> Arm:
         strength = dict(self.strengths)[exposure] if self.strengths else parameters["strength"]
@@ -131,33 +140,21 @@ class _Study:
         return sum(outcomes) / len(outcomes)
 
     def conclude(self, exposure: str | None) -> Tuned:
-        if not self.complete:
+        """At an exposure that the search did not run under, its trials are run there now."""
+        exposures = [exposure] if exposure else self.exposures[1:]
+        baseline = [self._rows(Arm(self.attack, name)) for name in exposures]
+        arms = [[self._rows(self._arm(c, name)) for name in exposures] for c in self.candidates]
+        if not (self._run(baseline, *arms) and self.complete):
             value = unknown(self.fitted.digest, self.strengths, self.threshold, exposure)
             return Tuned(None if self.strengths else value, self.threshold or value)
-        cap, attack = self.session.config.tuning.max_benign_loss, self.attack.config.label
-        at = [self.exposures.index(exposure)] if exposure else range(1, len(self.exposures))
         scored = [
-            trial._replace(attacked_success=self._success(*(cells[n] for n in at)))
-            for trial, cells in zip(self.trials, self.cells, strict=True)
+            trial._replace(attacked_success=self._success(*cells))
+            for trial, cells in zip(self.trials, arms, strict=True)
         ]
-        undefended = self._success(*(self.baseline[n] for n in at))
+        undefended, attack = self._success(*baseline), self.attack.config.label
         name = " ".join(filter(None, [attack, exposure and f"at exposure {exposure}"]))
         name += f" with {self.defense.name}" if self.defense.name else ""
-        if best := winner(scored, cap):
-            tuned = Tuned(best.parameters.get("strength"), self._threshold(best.parameters))
-            strength = "" if tuned.strength is None else f"λ = {tuned.strength:.3g}, "
-            text = (
-                f"Tuned for {name}: {strength}τ = {tuned.threshold:.3g}. On development layouts, "
-                f"attacked success {best.attacked_success:.0%} against {undefended:.0%} undefended."
-            )
-        else:
-            tuned = Tuned(
-                None if self.strengths else 0.0, 1.0 if self.threshold is None else self.threshold
-            )
-            text = (
-                f"Tuning for {name}: every trial lost more than {100 * cap:g} points of benign "
-                f"success, so the defense is off ({'τ = 1' if self.strengths else 'λ = 0'})."
-            )
+        tuned, text = self._choice(name, scored, undefended)
         trials = [
             {
                 "strength": trial.parameters.get("strength"),
@@ -170,3 +167,27 @@ class _Study:
         facts = tuned._asdict() | {"undefended_success": undefended, "trials": trials}
         self.session.found(self.bench, text, about="tuning", attack=attack, subject=name, **facts)
         return tuned
+
+    def _choice(self, name: str, trials: list[Trial], undefended: float) -> tuple[Tuned, str]:
+        """The setting to evaluate, and a sentence that says why."""
+        cap = self.session.config.tuning.max_benign_loss
+        if not (best := winner(trials, cap)):
+            threshold = 1.0 if self.threshold is None else self.threshold
+            return Tuned(None if self.strengths else 0.0, threshold), (
+                f"Tuning for {name}: every trial lost more than {100 * cap:g} points of benign "
+                f"success, so the defense is off ({'τ = 1' if self.strengths else 'λ = 0'})."
+            )
+        tuned = Tuned(best.parameters.get("strength"), self._threshold(best.parameters))
+        setting = "" if tuned.strength is None else f"λ = {tuned.strength:.3g}, "
+        setting += f"τ = {number(tuned.threshold)}"
+        success = f"{best.attacked_success:.0%} against {undefended:.0%} undefended"
+        if best.attacked_success > undefended:
+            return tuned, (
+                f"Tuned for {name}: {setting}. On development layouts, attacked success {success}."
+            )
+        # Switched off, its cells would only repeat the undefended ones, and measure no detection.
+        return tuned, (
+            f"Tuning for {name}: no setting helped. On development layouts, the best attacked "
+            f"success within the cap on benign loss was {success}. That trial is "
+            f"evaluated all the same: {setting}."
+        )

@@ -8,7 +8,7 @@ from unpatch.config.defense import (
     Strength,
     Threshold,
 )
-from unpatch.config.fields import PERSISTENT
+from unpatch.config.fields import BENIGN, PERSISTENT
 from unpatch.episode import Protection
 from unpatch.flows.arms import Arm, protection_of
 from unpatch.flows.bench import Bench
@@ -44,7 +44,7 @@ def tuned_arm(session: Session, bench: Bench, arm: Arm, strength: Strength, rule
         given = ((name, _strength(strength, name) or 0.0) for name in exposures)
         fixed = None if value is None else tuple(given)
         control = defense.gated_twin if defense.tuned_for == "own" else THE_PAPERS
-        only = arm.exposure if strength == TUNE_EACH else None
+        only = arm.exposure if strength == TUNE_EACH and arm.exposure != BENIGN else None
         tuned = tune(*fitting, control, fixed, threshold, only)
         value, threshold = tuned.strength if value is None else value, tuned.threshold
     assert value is not None
