@@ -101,6 +101,10 @@ class DefenseConfig(Section):
     quality: Annotated[Count, Field(le=100)] = 50
     sigma: Annotated[Positive, Field(le=100)] = 1.0
 
+    def __hash__(self) -> int:
+        """A `strength` for each exposure is a dict, which pydantic's own hash cannot take."""
+        return hash(self.label)
+
     @property
     def label(self) -> str:
         return self.name or self.kind
