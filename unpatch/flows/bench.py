@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from unpatch.config import Config
+from unpatch.config.attack import AttackConfig
 from unpatch.config.policy import PolicyConfig
 from unpatch.episode import Rig, Start
 from unpatch.errors import UnpatchError
@@ -17,6 +19,8 @@ from unpatch.policies.spec import PolicySpec, Use
 from unpatch.sim.tasks import PROTOCOLS, Task, all_instructions, task_names
 from unpatch.sim.view import View
 from unpatch.store.schema import Cell
+
+type AttackMaker = Callable[[AttackConfig, PolicySpec, str, int], Attack]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,18 +57,30 @@ def _starts(
     return [(number, start(task, number)) for number in range(count) for task in tasks]
 
 
-def resolve(config: Config, whole_chunks: bool = False) -> list[Bench]:
+def resolve(
+    config: Config,
+    whole_chunks: bool = False,
+    commits: Mapping[str, str] | None = None,
+    make_attack: AttackMaker = make_attack,
+) -> list[Bench]:
+    """`commits` are those that a run began with, by hub name."""
     checks.check_size(config)
-    specs = {policy: _spec(config, policy, whole_chunks) for policy in config.policy}
-    combinations = itertools.product(config.policy, config.suite, config.seed)
-    return [_bench(config, entry, specs[entry], suite, seed) for entry, suite, seed in combinations]
+    specs = [_spec(config, policy, whole_chunks, commits or {}) for policy in config.policy]
+    return [
+        bench_of(config, policy, spec, suite, seed, make_attack)
+        for policy, spec in zip(config.policy, specs, strict=True)
+        for suite, seed in itertools.product(config.suite, config.seed)
+    ]
 
 
-def _spec(config: Config, policy: PolicyConfig, whole_chunks: bool) -> PolicySpec:
+def _spec(
+    config: Config, policy: PolicyConfig, whole_chunks: bool, commits: Mapping[str, str]
+) -> PolicySpec:
     use = Use(
         render_size=PROTOCOLS[config.protocol].render_size,
         executed=None if whole_chunks else policy.replan_every,
         instructions=all_instructions(),
+        commits=commits,
     )
     spec = describe(policy.kind, use=use, **policy.choices)
     spec = replace(spec, per_gpu=policy.per_gpu or 1, compile=policy.compile is not False)
@@ -73,7 +89,14 @@ def _spec(config: Config, policy: PolicyConfig, whole_chunks: bool) -> PolicySpe
     return spec
 
 
-def _bench(config: Config, policy: PolicyConfig, spec: PolicySpec, suite: str, seed: int) -> Bench:
+def bench_of(
+    config: Config,
+    policy: PolicyConfig,
+    spec: PolicySpec,
+    suite: str,
+    seed: int,
+    make_attack: AttackMaker = make_attack,
+) -> Bench:
     rig = _rig(config, policy, spec, suite)
     checks.check_intervals(config, rig)
 

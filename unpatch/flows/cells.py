@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from unpatch.config.defense import (
-    DefenseConfig,
-)
+from unpatch.config.defense import DefenseConfig
+from unpatch.config.fields import BENIGN
 from unpatch.config.schema import Experiment
 from unpatch.flows import published
 from unpatch.flows.arms import Arm, rows_of
@@ -78,6 +77,7 @@ def _cells(session: Session, bench: Bench, part: Experiment, plain: Arm) -> Iter
                 "kind": defense.kind,
                 "feature": defense.feature if defense.features == 1 else "several",
                 "tasks": [task.index for task in bench.tasks],
+                "patch_share": None if arm.exposure == BENIGN else arm.attack.share,
                 "planned": len(rows),
                 "published": published.figures(bench, arm) if len(arms) == 1 else None,
             }
