@@ -1,0 +1,43 @@
+"""What `unpatch attack`, `collect` and `fit` do: the early stages that a config's cells need."""
+
+import inspect
+from functools import partial
+
+from unpatch.flows.attack import patch
+from unpatch.flows.bench import Bench
+from unpatch.flows.cells import evaluation_cells
+from unpatch.flows.collect import (
+    feature_rollouts,
+    probe_rollouts,
+    probe_test_rollouts,
+    sae_rollouts,
+)
+from unpatch.flows.feature import feature
+from unpatch.flows.finetune import finetuned
+from unpatch.flows.frames import frames_from
+from unpatch.flows.planner import Planner
+from unpatch.flows.probe import probe, study_probe
+from unpatch.flows.repair import scenery
+from unpatch.flows.session import Session
+
+_ATTACK = (patch,)
+_COLLECT = (frames_from, sae_rollouts, feature_rollouts, probe_rollouts, probe_test_rollouts)
+_FIT = (feature, probe, study_probe, scenery, finetuned)
+_STAGES = {"attack": _ATTACK, "collect": _ATTACK + _COLLECT, "fit": _ATTACK + _COLLECT + _FIT}
+
+
+def prepare(session: Session, bench: Bench, until: str) -> None:
+    """Plans the cells, and does those of the stages that the plan asked for.
+
+    Each draws in what it needs, so a patch that adapts to a defense has it fitted and tuned.
+    """
+    planner = Planner(session.config, session.folder)
+    evaluation_cells(planner, bench)
+    wanted = {inspect.unwrap(stage): stage for stage in _STAGES[until]}
+    session.together(
+        *(
+            partial(wanted[stage], session, *arguments, **dict(named))
+            for stage, arguments, named in planner.stage_results
+            if stage in wanted
+        )
+    )
