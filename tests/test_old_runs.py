@@ -49,8 +49,8 @@ def test_it_resumes_without_any_work(old, monkeypatch):
     monkeypatch.delattr(Runner, "pool")
     unpatch.run(FORMAT_1 / "config.yaml", old)
     assert_the_same(old, before)
-    assert rows(old / "episodes") == episodes
-    assert json.loads((old / "unpatch.json").read_text()) == {"format": 2}
+    assert rows(old / "episodes") == [r | {"unjudged": None, "mujoco": "3.3.2"} for r in episodes]
+    assert json.loads((old / "unpatch.json").read_text()) == {"format": 3}
 
 
 def test_uadas_key_is_that_of_format_1(tmp_path):

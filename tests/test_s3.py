@@ -87,7 +87,7 @@ def test_a_second_driver_is_refused_and_a_dead_one_blocks_nothing(bucket, tmp_pa
     assert (out / "report/summary.csv").read() == (
         tmp_path / "local/report/summary.csv"
     ).read_bytes()
-    assert json.loads((out / "unpatch.json").read()) == {"format": 2}
+    assert json.loads((out / "unpatch.json").read()) == {"format": 3}
     assert finish(start("status", out)).startswith("Finished.")
 
 

@@ -13,8 +13,9 @@ from unpatch.store.files import UNFINISHED
 from unpatch.store.lease import Lease
 from unpatch.store.migrations import migrated
 from unpatch.store.place import Place
+from unpatch.store.shards import upgrade
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MARKER = "unpatch.json"
 
 type Where = str | os.PathLike[str]
@@ -63,6 +64,7 @@ class RunFolder:
                 if file.name.startswith(UNFINISHED) and file.parent.name != ".leases":
                     file.delete()
             if self.read_json(MARKER)["format"] != FORMAT_VERSION:
+                upgrade(self.episodes)
                 self.write_json(MARKER, {"format": FORMAT_VERSION})
             yield
 

@@ -52,6 +52,8 @@ OUTCOME = pa.schema(
         "patched": pa.list_(pa.bool_()),
         "scores": pa.list_(pa.float64()),
         "gates": pa.list_(pa.bool_()),
+        "unjudged": pa.list_(pa.bool_()),  # null in rows from before it was recorded
+        "mujoco": pa.string(),
     }
 )
 EPISODES = pa.unify_schemas([CELL, START, OUTCOME])

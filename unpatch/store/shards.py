@@ -1,5 +1,6 @@
 """Folders of Parquet files that grow as episodes finish."""
 
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from unpatch.errors import UnpatchError
+from unpatch.store.migrations import with_new_columns
 from unpatch.store.place import Place
 
 BYTES_PER_SHARD = 2**26
 READERS = 4
+EMPTY_SHARD = "columns.parquet"  # so that a folder reads as a table before it has rows
+# Users keep files of their own beside these. Format 1 began the names with "part-".
+_OUR_NAMES = re.compile(rf"(part-)?[0-9a-f]{{32}}\.parquet|{re.escape(EMPTY_SHARD)}")
 
 
 class DamagedError(UnpatchError):
@@ -60,7 +65,10 @@ def read_parquet(
     def read(source: pa.NativeFile) -> pa.Table:
         parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=True)
         if layer is None:
-            return parquet.read(columns, use_threads=False)
+            table = parquet.read(columns, use_threads=False)
+            if "sim_states" in parquet.schema_arrow.names:
+                table = with_new_columns(table)
+            return table.select(columns) if columns else table
         at, groups = parquet.schema.names.index("layer"), range(parquet.num_row_groups)
         spans = [parquet.metadata.row_group(n).column(at).statistics for n in groups]
         wanted = [n for n in groups if spans[n].min <= layer <= spans[n].max]
@@ -95,7 +103,16 @@ def read_all(
 
 
 def shards_in(folder: Place) -> list[Place]:
-    return [f for f in folder.children() if f.name.endswith(".parquet") and f.name[0] != "."]
+    return [file for file in folder.children() if _OUR_NAMES.fullmatch(file.name)]
+
+
+def upgrade(folder: Place) -> None:
+    """Gives old shards today's columns, since pandas takes a folder's columns from one file."""
+    for file, _ in read_all(folder, ["key"], set_aside):
+        try:
+            write_parquet(file, read_parquet(file))
+        except DamagedError:
+            set_aside(file)
 
 
 def set_aside(file: Place) -> None:

@@ -11,7 +11,14 @@ from unpatch.episode import Episode
 from unpatch.store.cache import EpisodeCache
 from unpatch.store.place import Place
 from unpatch.store.schema import CELL, EPISODES, FRESH_LAYOUT, START, Cell
-from unpatch.store.shards import BYTES_PER_SHARD, Tail, read_all, set_aside, write_parquet
+from unpatch.store.shards import (
+    BYTES_PER_SHARD,
+    EMPTY_SHARD,
+    Tail,
+    read_all,
+    set_aside,
+    write_parquet,
+)
 
 _LABELS = pa.unify_schemas([CELL, START])
 _IDENTITY = [*_LABELS.names, "key"]
@@ -47,8 +54,8 @@ class EpisodeView:
 
     def keep_only(self, rows: Iterable[Row]) -> None:
         """Drops all other rows. A reader may miss rows for a moment, but sees none twice."""
-        if not (self._folder / "columns.parquet").is_file():  # so that it reads while empty
-            write_parquet(self._folder / "columns.parquet", EPISODES.empty_table())
+        if not (self._folder / EMPTY_SHARD).is_file():
+            write_parquet(self._folder / EMPTY_SHARD, EPISODES.empty_table())
         kept = {row.identity for row in rows if row.episode in self._cache}
         if stale := {file for row, file in self._file_of.items() if row not in kept}:
             for name in stale:
