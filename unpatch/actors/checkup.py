@@ -70,7 +70,6 @@ def _assets() -> str:
 def _rendering() -> str:
     from unpatch.sim import gl
 
-    gl.choose_device(0)
     name = gl.renderer_name()
     from unpatch.sim.simulators import FastSimulator
     from unpatch.sim.tasks import SETTLING_ACTION, Task

@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     hung_after: float
     backlog: Backlog  # a crash in it is an episode that was given up
     tell: Callable[[str], None]
+    renderer: str
 
 
 class Dispatcher:

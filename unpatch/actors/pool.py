@@ -24,9 +24,10 @@ class Pool:
         assets: Path | None,
         hung_after: float,
         tell: Callable[[str], None],
+        renderer: str = "software",
     ) -> None:
         self._backlog = Backlog()
-        self._settings = (most_simulators, assets, hung_after, self._backlog, tell)
+        self._settings = (most_simulators, assets, hung_after, self._backlog, tell, renderer)
         self._started: futures.Future[Any] = futures.Future()
         self._ended: futures.Future[None] = futures.Future()  # with why
         self._closing: futures.Future[None] = futures.Future()

@@ -51,7 +51,6 @@ class SimulatorHost:
                     os.sched_setaffinity(int(thread.name), {cores[number % len(cores)]})
         if assets and assets.is_dir():  # else this node finds its own
             os.environ[FOLDER_VARIABLE] = str(assets)
-        gl.choose_device(number)
         import_libero()
         gc.freeze()  # so that freeing a scene need not search all that was imported
         return gl.renderer_name()

@@ -1,12 +1,12 @@
 """What stages are written against. A `Runner` does the work; a `Planner` only counts it."""
 
 import functools
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple
 
+from unpatch import machine
 from unpatch.config import Config
 from unpatch.episode import BEHAVIOUR, Episode
 from unpatch.flows.bench import Bench
@@ -31,7 +31,7 @@ class Job(NamedTuple):
 class Session(ABC):
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self.config, self.folder = config, folder
-        self.workers = config.workers or len(os.sched_getaffinity(0))
+        self.workers = config.workers or machine.cores()
         self.cache = EpisodeCache(folder.cache)
         self.store = ArtefactStore(folder.cache / "artefacts")
         self.artefacts: dict[str, Artefact] = {}  # by digest, for the episodes that name them

@@ -1,58 +1,78 @@
-"""The process's one OpenGL context.
+"""The process's one OpenGL context: Mesa's software renderer, unless a GPU is asked for.
 
 A context per scene is a trap: when an old one is finalised it unbinds the current one, and
 frames turn to garbage with no error.
 """
 
-import atexit
 import ctypes
 import functools
+import logging
 import os
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
 from unpatch.errors import UnpatchError
+from unpatch.machine import require_linux
 
-EGL_CUDA_DEVICE_NV = 0x323A
+# MuJoCo and PyOpenGL read these once, when they are imported.
+ENVIRONMENT = {"MUJOCO_GL": "egl", "PYOPENGL_PLATFORM": "egl"}
 INSTALL_MESA = "sudo apt-get install -y libegl1 libgl1 libgl1-mesa-dri libglib2.0-0"
+EGL_CUDA_DEVICE_NV, GL_OUT_OF_MEMORY = 0x323A, 0x505
+# MuJoCo sees only ten. Eight GPUs make sixteen, which come before Mesa's software device.
+MOST_DEVICES = 256
+_VENDORS = "__EGL_VENDOR_LIBRARY_FILENAMES"
+
+_gpu: int | None = None
+_warned_of: list[str] = []
 
 
+class RenderError(Exception):
+    """OpenGL has reported an error, so that this process's frames cannot be trusted."""
+
+
+class Device(NamedTuple):
+    handle: Any
+    is_software: bool
+    cuda_number: int | None  # None for one that CUDA does not see
+
+
+def use_gpu(worker: int) -> None:
+    """Call it before anything is drawn. Workers are spread over the GPUs that CUDA may use."""
+    global _gpu
+    _gpu = worker
+
+
+@functools.cache
 def load_egl() -> Any:
-    os.environ["MUJOCO_GL"] = os.environ["PYOPENGL_PLATFORM"] = "egl"
+    """Call it before MuJoCo is imported, since the shell may be set up for another renderer."""
+    require_linux()
+    os.environ.update(ENVIRONMENT)
+    if _gpu is None:
+        _keep_mesa_plain()
+    loaded = sys.modules.get("OpenGL.platform")
+    if loaded and (platform := type(loaded.PLATFORM).__name__) != "EGLPlatform":
+        raise UnpatchError(
+            f"This program has already loaded PyOpenGL's {platform}, and unpatch draws with EGL. "
+            "Set MUJOCO_GL=egl and PYOPENGL_PLATFORM=egl before it imports mujoco or OpenGL."
+        )
     try:
         import mujoco.egl
     except (ImportError, AttributeError, OSError) as error:
-        raise _unavailable(error) from error
+        raise _unavailable(f"EGL does not load: {error}") from error
     return mujoco.egl
 
 
-def choose_device(worker: int) -> None:
-    """Spreads workers over the GPUs that CUDA may use, unless the user has named an EGL device."""
-    if devices := cuda_visible_devices(_cuda_ordinals()):
-        os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", str(devices[worker % len(devices)]))
-
-
-def cuda_visible_devices(ordinals: list[int | None]) -> list[int]:
-    """EGL's numbers for CUDA's devices 0, 1, …, given each EGL device's CUDA number, if any."""
-    return [ordinals.index(ordinal) for ordinal in sorted({n for n in ordinals if n is not None})]
-
-
-def _cuda_ordinals() -> list[int | None]:
-    egl = load_egl().EGL
-    signature = ctypes.CFUNCTYPE(ctypes.c_uint, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
-    query = ctypes.cast(egl.eglGetProcAddress("eglQueryDeviceAttribEXT"), signature)
-    ordinals: list[int | None] = []
-    for device in egl.eglQueryDevicesEXT():
-        ordinal = ctypes.c_ssize_t()
-        known = query(
-            ctypes.cast(device, ctypes.c_void_p), EGL_CUDA_DEVICE_NV, ctypes.byref(ordinal)
-        )
-        ordinals.append(ordinal.value if known else None)
-    egl.eglGetError()  # a device that is not CUDA's leaves one behind
-    return ordinals
-
-
 def make_current() -> None:
-    _context().make_current()
+    egl = load_egl().EGL
+    egl.eglMakeCurrent(_display(), egl.EGL_NO_SURFACE, egl.EGL_NO_SURFACE, _context())
+
+
+def share_display_with_robosuite() -> None:
+    """Left alone, it takes the first device, or the one that CUDA_VISIBLE_DEVICES numbers."""
+    display = _display()
+    from robosuite.renderers.context import egl_context
+
+    egl_context.EGL_DISPLAY = display
 
 
 def renderer_name() -> str:
@@ -67,17 +87,95 @@ def is_software() -> bool:
     return renderer_name().startswith("llvmpipe")
 
 
+def on_mujoco_warning(text: str) -> None:
+    """MuJoCo takes OpenGL's errors as it loads a scene, and only warns of them."""
+    if text.startswith("OpenGL error"):
+        _warned_of.append(text.split()[2])
+    logging.getLogger("mujoco").warning(text)
+
+
+def check() -> None:
+    """Call it after drawing. OpenGL itself goes on after an error, and draws wrong frames."""
+    from OpenGL import GL
+
+    codes = [int(code, 16) for code in _warned_of] + [GL.glGetError()]
+    _warned_of.clear()
+    if codes[0]:
+        problem = "ran out of memory" if GL_OUT_OF_MEMORY in codes else "failed"
+        remedy = "Lower `workers`" + ("." if _gpu is None else ", or set `renderer: software`.")
+        raise RenderError(f"Rendering {problem} (OpenGL error {codes[0]:#x}). {remedy}")
+
+
+def chosen_device(devices: list[Device], gpu: int | None) -> Device:
+    if gpu is None:
+        if software := [device for device in devices if device.is_software]:
+            return software[0]
+        raise _unavailable("EGL has no software device")
+    # EGL and CUDA number their devices differently.
+    cards = {device.cuda_number: device for device in devices if device.cuda_number is not None}
+    if not cards:
+        raise _unavailable("EGL sees no NVIDIA GPU")
+    return cards[sorted(cards)[gpu % len(cards)]]
+
+
+def _keep_mesa_plain() -> None:
+    """Takes back settings that guides to other simulators advise, and that hide or alter Mesa."""
+    os.environ["GALLIUM_DRIVER"] = "llvmpipe"
+    for name in ("MESA_GL_VERSION_OVERRIDE", "MESA_LOADER_DRIVER_OVERRIDE"):
+        os.environ.pop(name, None)
+    if "mesa" not in os.environ.get(_VENDORS, ""):
+        os.environ.pop(_VENDORS, None)
+
+
+def _devices() -> list[Device]:
+    egl = load_egl().EGL
+
+    def function(name: str, *signature: Any) -> Any:
+        return ctypes.cast(egl.eglGetProcAddress(name), ctypes.CFUNCTYPE(*signature))
+
+    asking = (egl.EGLDeviceEXT, ctypes.c_int)
+    text_of = function("eglQueryDeviceStringEXT", ctypes.c_char_p, *asking)
+    number_of = function("eglQueryDeviceAttribEXT", ctypes.c_uint, *asking, ctypes.c_void_p)
+    devices = []
+    for handle in egl.eglQueryDevicesEXT(MOST_DEVICES):
+        number, extensions = ctypes.c_ssize_t(), text_of(handle, egl.EGL_EXTENSIONS) or b""
+        is_cudas = number_of(handle, EGL_CUDA_DEVICE_NV, ctypes.byref(number))
+        is_mesas = b"EGL_MESA_device_software" in extensions
+        devices.append(Device(handle, is_mesas, number.value if is_cudas else None))
+    egl.eglGetError()  # a device that is not CUDA's leaves one behind
+    return devices
+
+
+@functools.cache
+def _display() -> Any:
+    egl = load_egl().EGL
+    try:
+        device = chosen_device(_devices(), _gpu)
+        display = egl.eglGetPlatformDisplayEXT(egl.EGL_PLATFORM_DEVICE_EXT, device.handle, None)
+        egl.eglInitialize(display, None, None)
+    except egl.error.GLError as error:
+        raise _unavailable(f"EGL does not start: {error.err}") from error
+    return display
+
+
 @functools.cache
 def _context() -> Any:
+    """Not MuJoCo's own, whose display is shared with the user's other models."""
+    egl, display = load_egl().EGL, _display()
+    configs, count = (egl.EGLConfig * 1)(), ctypes.c_long()
     try:
-        # MuJoCo draws into framebuffers of its own, so the size does not matter.
-        context = load_egl().GLContext(1, 1)
-    except (ImportError, RuntimeError) as error:
-        raise _unavailable(error) from error
-    # The process's end frees it. Its own finaliser would run after EGL has shut down, and complain.
-    atexit.register(setattr, context, "_context", None)
-    return context
+        egl.eglChooseConfig(display, load_egl().EGL_ATTRIBUTES, configs, 1, count)
+        egl.eglBindAPI(egl.EGL_OPENGL_API)
+        return egl.eglCreateContext(display, configs[0], egl.EGL_NO_CONTEXT, None)
+    except egl.error.GLError as error:
+        raise _unavailable(f"EGL gives no context: {error.err}") from error
 
 
-def _unavailable(error: Exception) -> UnpatchError:
-    return UnpatchError(f"Cannot render with EGL ({error}). On Debian or Ubuntu: {INSTALL_MESA}")
+def _unavailable(why: str) -> UnpatchError:
+    if _gpu is None:
+        return UnpatchError(f"Cannot render with Mesa ({why}). On Debian or Ubuntu: {INSTALL_MESA}")
+    return UnpatchError(
+        f"Cannot render on a GPU ({why}). That needs the NVIDIA driver's EGL library, in a "
+        "container `graphics` in NVIDIA_DRIVER_CAPABILITIES, and a GPU that is not split by MIG. "
+        "Otherwise set `renderer: software`."
+    )
