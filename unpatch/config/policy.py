@@ -1,5 +1,6 @@
 """The keys of an entry of `policy`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,11 +13,12 @@ _VLA = _LOCAL | {"cameras", "tokenizer", "precision", "compile", "gripper"}
 # The keys that only some kinds take. A user's class takes those of `mini`.
 KEYS_OF_KIND = {
     "mini": _LOCAL,
-    "smolvla": _VLA,
-    "pi05": _VLA | {"chunk", "state_in_prompt"},
-    "remote": {"url", "cameras", "image_size", "gripper"},
+    "smolvla": _VLA | {"shifted_positions"},
+    "pi05": _VLA | {"chunk", "state_in_prompt", "pad_state"},
+    "remote": {"url", "cameras", "image_size", "gripper", "one_at_a_time"},
 }
 _SOME_KINDS = set().union(*KEYS_OF_KIND.values())
+_SECRET = re.compile(r"@|[?&][^=&]*(key|token|secret|password|auth)[^=&]*=", re.IGNORECASE)
 
 
 def _kind(kind: str) -> str:
@@ -30,8 +32,16 @@ def _kind(kind: str) -> str:
 
 
 def _url(url: str) -> str:
-    if not url.lower().startswith(("ws://", "wss://")) or "@" in url:
-        raise ValueError("expected an address such as ws://127.0.0.1:8000, without a password")
+    if _SECRET.search(url):
+        raise ValueError(
+            "the address holds a password or key, and the run folder would store it. Put the key "
+            "in the environment variable UNPATCH_API_KEY"
+        )
+    if not url.lower().startswith(("ws://", "wss://")):
+        raise ValueError(
+            "unpatch speaks openpi's websocket protocol. Write the address as ws://HOST:PORT or "
+            "wss://HOST:PORT"
+        )
     return url
 
 
@@ -60,9 +70,12 @@ class PolicyConfig(Section):
     compile: bool | None = None
     chunk: Annotated[Count, Field(le=1024)] | None = None
     state_in_prompt: bool | None = None
+    pad_state: bool | None = None
+    shifted_positions: bool | None = None
     gripper: GripperConfig | None = None
     url: Annotated[str, AfterValidator(_url)] | None = None
     image_size: Annotated[Count, Field(le=1024)] | None = None
+    one_at_a_time: bool | None = None
 
     @property
     def label(self) -> str:

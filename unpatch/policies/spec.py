@@ -36,9 +36,12 @@ class Choices:
     precision: str | None = None
     chunk: int | None = None
     state_in_prompt: bool | None = None
+    pad_state: bool | None = None
+    shifted_positions: bool | None = None
     gripper: Gripper | None = None
     url: str | None = None
     image_size: int | None = None
+    one_at_a_time: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,7 @@ class PolicySpec(Traits):
     parameters: int = 0
     compile: bool = True  # on a GPU
     per_gpu: int = 1  # copies that share one
+    one_at_a_time: bool = False  # episodes, for a server whose connections share one state
     code: str = ""  # a hash of a user's package, which every node must have
     commits: Mapping[str, str] = field(default_factory=dict)  # that were read, by hub name
     notes: tuple[str, ...] = ()  # for the report
