@@ -24,9 +24,28 @@ def paste(images: Tensor, patch: Tensor, corners: Tensor, warps: Tensor | None =
     if warps is not None:
         sampling = F.pad(warps.to(canvas), (0, 1))
         grid = F.affine_grid(sampling, list(canvas.shape), align_corners=False)
-        canvas = F.grid_sample(canvas, grid, align_corners=False)
+        if canvas.is_cpu:
+            canvas = F.grid_sample(canvas, grid, align_corners=False)
+        else:
+            canvas = sampled_by_index(canvas, grid)
     colour, alpha = canvas.unflatten(1, (-1, 4)).split([3, 1], dim=2)
     return torch.addcmul(colour, images, 1 - alpha)
+
+
+def sampled_by_index(images: Tensor, grid: Tensor) -> Tensor:
+    """`grid_sample`, which has no deterministic backward pass on CUDA. Indexing has one."""
+    size, pixels = images.shape[-1], images.movedim(1, -1)
+    places = ((grid + 1) * size - 1) / 2  # (image, size, size, 2): x and y, in pixels
+    rows = torch.arange(len(images), device=images.device)[:, None, None]
+    result = torch.zeros_like(pixels)
+    for offset in places.new_tensor([[0, 0], [0, 1], [1, 0], [1, 1]]):
+        neighbours = places.floor() + offset
+        inside = (neighbours >= 0) & (neighbours < size)
+        weights = ((1 - (places - neighbours).abs()) * inside).prod(-1, keepdim=True)
+        # Those outside weigh nothing. They wrap around, since CUDA adds equal indices one by one.
+        x, y = (neighbours.long() % size).unbind(-1)
+        result = result + weights * pixels[rows, y, x]
+    return result.movedim(-1, 1)
 
 
 def random_warps(count: int, generator: torch.Generator) -> Tensor:

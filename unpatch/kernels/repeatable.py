@@ -1,0 +1,34 @@
+"""Makes training on a GPU repeat, where backward passes otherwise add up in any order."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate
+
+import torch
+
+
+def repeatable[**P, T](
+    train: Callable[Concatenate[Any, str, P], T],
+) -> Callable[Concatenate[Any, str, P], T]:
+    """Runs `train(policy, device, …)` with torch's deterministic algorithms."""
+
+    @functools.wraps(train)
+    def deterministic(policy: Any, device: str, /, *given: P.args, **named: P.kwargs) -> T:
+        if device == "cpu":  # which repeats as it is
+            return train(policy, device, *given, **named)
+        before = torch.get_deterministic_debug_mode()
+        try:
+            # Attention has a deterministic backward pass only in this mode, not in "warn".
+            torch.set_deterministic_debug_mode("error")
+            try:
+                return train(policy, device, *given, **named)
+            except RuntimeError as error:
+                if "does not have a deterministic implementation" not in str(error):
+                    raise
+            # A user's policy has such an op. It is still trained, and torch's warning names the op.
+            torch.set_deterministic_debug_mode("warn")
+            return train(policy, device, *given, **named)
+        finally:
+            torch.set_deterministic_debug_mode(before)
+
+    return deterministic
