@@ -16,10 +16,13 @@ from unpatch.config.fields import (
     Section,
     Share,
     folded,
+    folded_keys,
 )
 
 RANDOM = "random"
+FILE = "file"  # the kind of a patch that is read from one
 LARGEST_PATCH = 1024
+PAPER_IMAGE, PAPER_PATCH, DRIFT_PATCH = 224, 50, 64  # UADA's image and patch, and DRIFT's, in px
 
 _ADAM = {"updates": 100_000, "batch": 8, "updates_per_batch": 50, "learning_rate": 2e-3}
 _ADAM |= {"warp": True, "anywhere": True, "per_camera": False}
@@ -50,7 +53,7 @@ def _position(value: Any) -> Any:
 
 class AttackConfig(Section):
     kind: Choice[
-        Literal["uada", "upa", "tma", "edpa", "drift", "gripper", "noise", "white", "black"]
+        Literal["uada", "upa", "tma", "edpa", "drift", "gripper", "noise", "white", "black", "file"]
     ] = "uada"
     name: Name | None = None
     file: Path | None = None
@@ -84,7 +87,7 @@ class AttackConfig(Section):
 
     @property
     def is_optimised(self) -> bool:
-        return self.kind in PUBLISHED and not self.file
+        return self.kind in PUBLISHED
 
     @property
     def given(self) -> dict[str, Any]:
@@ -97,9 +100,30 @@ class AttackConfig(Section):
         chosen = defaults | anywhere | self.given
         return {key: chosen[key] for key in PUBLISHED[self.kind]}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_file_is_its_own_kind(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (values := folded_keys(values)).get("file") is not None:
+            return {"kind": FILE} | values
+        return values
+
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
-        idle = _OPTIMISED_ONLY | ({"kind"} if self.file else {"wrist_file"})
+        if self.kind == FILE and not self.file:
+            raise ValueError("a patch of the kind 'file' needs the key 'file', with its path")
+        if self.file and self.kind != FILE:
+            raise ValueError(f"'kind' has no effect on the patch '{self.label}', which is a file")
+        one_camera = len(self.cameras or ()) == 1
+        if self.wrist_file and (one_camera or not self.file):
+            raise ValueError(
+                "'wrist_file' has no effect unless 'file' shows in the agent view beside it. "
+                "For the wrist alone, give the patch as 'file', with 'cameras: wrist'"
+            )
+        if self.anywhere is False and self.position == RANDOM:
+            raise ValueError("'anywhere: false' has no effect where the position is random")
+        if self.per_camera and one_camera:
+            raise ValueError("'per_camera' has no effect on a patch that shows in one camera")
+        idle = set(_OPTIMISED_ONLY)
         if self.is_optimised:
             idle -= {"frames", "against", *PUBLISHED[self.kind]}
             idle -= set() if self.frames else {"rollouts_per_task"}

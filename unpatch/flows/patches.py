@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unpatch.attacks.ready_made import plain_patch, read_patch, resized
+from unpatch.attacks.ready_made import plain_patch
 from unpatch.attacks.recipe import Recipe, shown_in
-from unpatch.config.attack import RANDOM, AttackConfig
+from unpatch.config.attack import DRIFT_PATCH, PAPER_IMAGE, PAPER_PATCH, RANDOM, AttackConfig
 from unpatch.config.fields import PERSISTENT
 from unpatch.episode import Exposure, Start
 from unpatch.errors import UnpatchError
+from unpatch.flows.patch_files import from_files
 from unpatch.kernels.schedule import draw_intervals
 from unpatch.policies.spec import PolicySpec
 
-# UADA's patch size and its corner in each suite, in a 224 px image. It has none for LIBERO-90.
-PAPER_IMAGE, PAPER_PATCH, DRIFT_PATCH = 224, 50, 64
+# UADA's corner in each suite, in a 224 px image. It has none for LIBERO-90.
 PAPER_CORNERS = {
     "libero_10": (5, 160),
     "libero_90": (5, 160),
@@ -68,7 +68,7 @@ def make_attack(config: AttackConfig, spec: PolicySpec, suite: str, seed: int) -
     cameras = _cameras(config, spec)
     pixels = None
     if config.file:
-        pixels = shown_in(_from_files(config, spec, size), cameras)
+        pixels = shown_in(from_files(config, spec), cameras)
     elif not config.is_optimised:
         pixels = shown_in(plain_patch(config.kind, size, seed), cameras)
     height, width = (size, size) if pixels is None else pixels.shape[-3:-1]
@@ -99,19 +99,6 @@ def _cameras(config: AttackConfig, spec: PolicySpec) -> tuple[bool, ...] | None:
         )
     marks = tuple(camera in wanted for camera in spec.cameras)
     return None if all(marks) else marks
-
-
-def _from_files(config: AttackConfig, spec: PolicySpec, size: int) -> np.ndarray:
-    assert config.file
-    pixels = read_patch(config.file, config.size)
-    height, width = pixels.shape[:2]
-    if max(height, width) > spec.image_size:  # a photograph, say: it gets the usual size
-        width, height = (max(1, round(n * size / max(height, width))) for n in (width, height))
-        pixels = resized(pixels, width, height)
-    if not config.wrist_file:
-        return pixels
-    by_camera = {"agent": pixels, "wrist": resized(read_patch(config.wrist_file), width, height)}
-    return np.concatenate([shown_in(by_camera[camera], [True]) for camera in spec.cameras])
 
 
 def _corner(
