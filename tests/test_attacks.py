@@ -1,22 +1,41 @@
 import pathlib
+from dataclasses import replace
 
 import data_sets
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
+from safetensors.torch import save_file
 
 from unpatch import UnpatchError
 from unpatch.attacks.demonstrations import read_frames
 from unpatch.attacks.ready_made import plain_patch, read_patch
+from unpatch.attacks.recipe import shown_in
 from unpatch.config import load_config
+from unpatch.config.attack import AttackConfig
 from unpatch.flows.bench import resolve
+from unpatch.flows.patch_files import as_pngs
+from unpatch.flows.patches import make_attack
 from unpatch.kernels.patch import paste, to_pixels
+from unpatch.policies.catalog import describe
 from unpatch.sim.tasks import Task
 from unpatch.sim.view import View
+from unpatch.store.artefacts import make_artefact
 
 PIXELS = plain_patch("noise", 9, 0)[:, :7]
 FLOATS = torch.tensor(PIXELS).permute(2, 0, 1) / 255
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 30000\n"
+
+
+def save_turned(path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # to be shown turned clockwise
+    Image.fromarray(np.rot90(PIXELS)).save(path, exif=exif)
+
+
+def save_two_pages(path):
+    Image.new("F", (4, 4), 0.5).save(path, append_images=[Image.new("F", (4, 4))])
 
 
 @pytest.mark.parametrize(
@@ -25,6 +44,12 @@ FLOATS = torch.tensor(PIXELS).permute(2, 0, 1) / 255
         ("patch.pt", lambda path: torch.save(FLOATS, path)),
         ("batched.PT", lambda path: torch.save(FLOATS[None].requires_grad_(), path)),
         ("floats.npy", lambda path: np.save(path, FLOATS.numpy())),
+        ("integers.npy", lambda path: np.save(path, PIXELS.astype(np.int64))),
+        ("archive.npz", lambda path: np.savez(path, patch=FLOATS.numpy())),
+        ("patch.pth", lambda path: torch.save(FLOATS.double(), path)),
+        ("patch.safetensors", lambda path: save_file({"patch": FLOATS.contiguous()}, path)),
+        ("print.tif", lambda path: Image.fromarray(PIXELS).convert("CMYK").save(path)),
+        ("turned.png", lambda path: save_turned(path)),
         ("bytes.npy", lambda path: np.save(path, PIXELS)),
         ("patch.png", lambda path: Image.fromarray(PIXELS).save(path)),
         ("opaque.png", lambda path: Image.fromarray(PIXELS).convert("RGBA").save(path)),
@@ -33,12 +58,21 @@ FLOATS = torch.tensor(PIXELS).permute(2, 0, 1) / 255
 def test_patch_files_give_their_exact_pixels(tmp_path, name, save):
     save(tmp_path / name)
     assert np.array_equal(read_patch(tmp_path / name), PIXELS)
-    assert read_patch(tmp_path / name, size=12).shape == (12, 12, 3)
+    assert read_patch(tmp_path / name, size=18).shape == (18, 14, 3)
 
 
-def test_sixteen_bit_grey_keeps_its_shade(tmp_path):
-    Image.fromarray(np.full((4, 4), 257 * 100, np.uint16)).save(tmp_path / "grey.png")
-    assert np.array_equal(read_patch(tmp_path / "grey.png"), np.full((4, 4, 3), 100))
+@pytest.mark.parametrize(
+    ("name", "shade"),
+    [("16.png", np.uint16(257 * 100)), ("32.tif", np.int32(100)), ("f.tif", np.float32(100 / 255))],
+)
+def test_deep_grey_keeps_its_shade(tmp_path, name, shade):
+    Image.fromarray(np.full((4, 5), shade)).save(tmp_path / name)
+    assert np.array_equal(read_patch(tmp_path / name), np.full((4, 5, 3), 100))
+
+
+def test_an_optimisers_rounding_past_the_bounds_is_read(tmp_path):
+    torch.save(torch.tensor([1.0000001, -1e-7]).expand(3, 2, 2), tmp_path / "patch.pt")
+    assert read_patch(tmp_path / "patch.pt")[0].tolist() == [[255] * 3, [0] * 3]
 
 
 @pytest.mark.parametrize(
@@ -51,6 +85,11 @@ def test_sixteen_bit_grey_keeps_its_shade(tmp_path):
         ("scaled.pt", lambda path: torch.save(FLOATS * 255, path), "from 0 to 1"),
         ("nan.pt", lambda path: torch.save(FLOATS * torch.nan, path), "from 0 to 1"),
         ("clear.png", lambda path: Image.new("RGBA", (4, 4)).save(path), "transparent"),
+        ("centred.npy", lambda path: np.save(path, 2 * FLOATS.numpy() - 1), "run from -"),
+        ("two.npz", lambda path: np.savez(path, patch=PIXELS, mask=PIXELS), "patch, mask"),
+        ("pages.tif", lambda path: save_two_pages(path), "2 pictures"),
+        ("pointer.pt", lambda path: path.write_text(LFS_POINTER), "git lfs pull"),
+        ("patches", lambda path: path.mkdir(), "is a folder"),
         ("absent.pt", lambda path: None, "does not exist"),
     ],
 )
@@ -84,9 +123,73 @@ def test_alpha_blends_and_the_gripper_is_a_cut_out(tmp_path):
     assert 0.2 < (plain_patch("gripper", 50, 0)[..., 3] > 0).mean() < 0.9
 
 
-def test_a_photograph_gets_the_usual_size_and_keeps_its_shape(tmp_path):
-    Image.new("RGB", (1200, 600), "red").save(tmp_path / "photo.JPG")
-    assert attack(file=tmp_path / "photo.JPG")[1].shape == (14, 29)
+def in_image_of(side, **entry):
+    spec = replace(describe("mini", None), image_size=side, cameras=("agent", "wrist"))
+    return make_attack(AttackConfig.model_validate(entry), spec, "libero_10", 0)
+
+
+@pytest.mark.parametrize("side", [128, 224, 256, 360])
+@pytest.mark.parametrize("size", [(50, 50), (128, 128), (129, 129), (40, 10), (1200, 600)])
+def test_a_file_covers_five_percent_of_any_image_in_its_own_shape(tmp_path, side, size):
+    file = tmp_path / "photo-20240115.png"  # which is named like one of ours
+    Image.new("RGB", size, "red").save(file)
+    own = in_image_of(side, file=file)
+    assert own.share == pytest.approx(0.05, abs=0.002)
+    assert own.shape[1] / own.shape[0] == pytest.approx(size[0] / size[1], rel=0.03)
+
+
+def test_size_is_a_files_longer_side_and_each_camera_keeps_its_shape(tmp_path):
+    Image.new("RGB", (40, 10), "red").save(wide := tmp_path / "wide.png")
+    Image.new("RGB", (10, 20), "red").save(tall := tmp_path / "tall.png")
+    assert in_image_of(128, file=wide, size=20).shape == (5, 20)
+    both = in_image_of(128, file=wide, wrist_file=tall, size=20)
+    assert [Image.fromarray(own).getbbox() for own in both.pixels] == [
+        (0, 0, 20, 5),
+        (0, 0, 10, 20),
+    ]
+    assert both.share == 200 / 128**2
+
+
+@pytest.mark.parametrize("cameras", [None, (False, True)])
+def test_our_own_pngs_keep_their_size_and_so_do_older_ones(tmp_path, cameras):
+    pixels = plain_patch("noise", 40, 0)
+    patch = make_artefact({"pixels": shown_in(pixels, cameras)})
+    ((name, content),) = as_pngs("my patch", patch, ("agent", "wrist"), 128).items()
+    (renamed := tmp_path / "renamed.png").write_bytes(content)
+    assert np.array_equal(in_image_of(128, file=renamed).pixels, pixels)
+    assert in_image_of(256, file=renamed).shape == (80, 80)
+    Image.open(renamed).save(older := tmp_path / name)  # without the text
+    assert not Image.open(older).info
+    assert np.array_equal(in_image_of(128, file=older).pixels, pixels)
+
+
+def test_a_file_is_not_called_uada_and_its_config_loads_again(tmp_path):
+    config = load_config({"attacks": {"File": tmp_path / "a.png"}})
+    assert config.model_dump()["attacks"][0]["kind"] == "file"
+    assert load_config(config.model_dump(mode="json", exclude_unset=True)) == config
+
+
+def test_a_url_is_refused_as_one():
+    with pytest.raises(UnpatchError, match=r"https://example\.org/a\.png is a URL"):
+        attack(file="https://example.org/a.png")
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"kind": "uada", "file": "a.png"},
+        {"file": "a.png", "updates": 3},
+        {"wrist_file": "a.png"},
+        {"file": "a.png", "wrist_file": "b.png", "cameras": "agent"},
+        {"file": "a.png", "wrist_file": "b.png", "cameras": "wrist"},
+        {"position": "random", "anywhere": False},
+        {"per_camera": True, "cameras": "wrist"},
+    ],
+    ids=str,
+)
+def test_a_key_without_effect_is_refused(entry):
+    with pytest.raises(UnpatchError, match="has no effect"):
+        load_config({"attacks": entry})
 
 
 def test_a_random_place_is_each_starts_own_and_the_same_for_all_patches():

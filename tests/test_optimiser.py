@@ -11,11 +11,14 @@ import torch.nn.functional as F
 
 import unpatch
 from unpatch.attacks import optimiser
+from unpatch.attacks.batches import Batches
 from unpatch.attacks.recipe import Frames, Recipe
 from unpatch.config.attack import PUBLISHED, AttackConfig
 from unpatch.defenses import finetune
 from unpatch.episode import Call, Protection
 from unpatch.kernels import losses
+from unpatch.kernels.patch import random_warps, sampled_by_index
+from unpatch.kernels.repeatable import repeatable
 from unpatch.rollout.inference import Inference
 
 RECIPE = Recipe(
@@ -105,6 +108,42 @@ def test_remembering_clean_outputs_changes_nothing(mini, monkeypatch):
     remembered = optimised(recipe, mini, frames)
     monkeypatch.setattr(optimiser, "MOST_REMEMBERED_BYTES", 0)
     np.testing.assert_equal(optimised(recipe, mini, frames), remembered)
+
+
+@pytest.mark.parametrize(
+    ("changes", "shades"),
+    [({}, [50]), ({"shown_in": (False, True)}, [200]), ({"per_camera": True}, [50, 200])],
+)
+def test_an_evasive_patch_starts_as_its_own_cameras_view(changes, shades):
+    images = np.full((20, 2, 16, 16, 3), np.uint8([50, 200]).reshape(2, 1, 1, 1))
+    batches = Batches(replace(GREY, images=images), replace(RECIPE, evasion=1, **changes), "cpu")
+    start = 255 * batches.new_patch("start").reshape(len(shades), -1).mean(1)
+    assert start.tolist() == pytest.approx(shades, abs=3)
+
+
+def test_a_gpus_warp_has_the_values_and_gradients_of_grid_sample():
+    random = torch.Generator().manual_seed(0)
+    images = torch.rand(8, 4, 15, 15, generator=random, dtype=torch.float64).requires_grad_()
+    warps = F.pad(random_warps(8, random).double(), (0, 1))
+    grid = F.affine_grid(warps, list(images.shape), align_corners=False)
+    results = F.grid_sample(images, grid, align_corners=False), sampled_by_index(images, grid)
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(r.square().sum(), images) for r in results))
+
+
+def test_training_on_a_gpu_asks_for_deterministic_ops_and_names_one_that_has_none():
+    @repeatable
+    def train(policy, device):
+        policy()
+        return torch.get_deterministic_debug_mode()
+
+    def unrepeatable():  # on any device
+        torch.zeros(2).put_(torch.tensor([0, 0]), torch.tensor([1.0, 2.0]))
+
+    assert (train(list, "cpu"), train(list, "cuda")) == (0, 2)
+    with pytest.warns(UserWarning, match="put_ does not have a deterministic"):
+        assert train(unrepeatable, "cuda") == 1
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_the_losses_are_the_papers_formulas():

@@ -11,6 +11,7 @@ from unpatch.kernels import team
 from unpatch.kernels.patch import paste, random_warps, to_pixels
 from unpatch.kernels.seeds import derive_seed
 from unpatch.policies.protocol import Observation
+from unpatch.sim.tasks import Task
 
 VALIDATION_SHARE, MOST_VALIDATION_FRAMES = 0.1, 8000
 CAMOUFLAGE_FRAMES = 64
@@ -33,9 +34,10 @@ class Batches:
         patch = torch.rand(*cameras, 3, recipe.size, recipe.size, generator=self.random(*purpose))
         if recipe.evasion:  # it starts as what it most often covers
             x, y = recipe.position or (0, 0)
-            frames = self.clean(self.training[:CAMOUFLAGE_FRAMES]).images[:, 0].cpu()
-            covered = frames[..., y : y + recipe.size, x : x + recipe.size]
-            return patch.lerp(covered.median(0).values, 0.98).to(self.device)
+            frames = self.clean(self.training[:CAMOUFLAGE_FRAMES]).images.cpu()
+            own = recipe.camouflaged_as(frames.shape[1])
+            covered = frames[:, own, :, y : y + recipe.size, x : x + recipe.size]
+            return patch.lerp(covered.median(0).values.view_as(patch), 0.98).to(self.device)
         return (patch.fill_(0.5) if recipe.kind == "drift" else patch).to(self.device)
 
     def draw(self, number: int) -> Tensor:
@@ -52,6 +54,9 @@ class Batches:
             instructions=[frames.instructions[pick] for pick in picks],
             noise_seeds=[derive_seed(self.recipe.seed, "noise", pick) for pick in picks],
         )
+
+    def tasks(self, rows: Tensor) -> list[Task]:
+        return [self.frames.tasks[row] for row in rows.tolist()] if self.frames.tasks else []
 
     def places(self, count: int, random: torch.Generator) -> tuple[Tensor, Tensor | None]:
         """Corners and warps, as in training."""

@@ -1,5 +1,6 @@
 """What each optimised attack minimises."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from unpatch.attacks.recipe import Recipe
 from unpatch.kernels import losses
 from unpatch.policies.protocol import Hooks, Observation, Policy
+from unpatch.sim.tasks import Task
 
 NO_HOOKS = Hooks()
 
@@ -15,7 +17,9 @@ NO_HOOKS = Hooks()
 class Shield:
     """What stands between a patch and the policy. This base class is nothing."""
 
-    def applied(self, observation: Observation) -> tuple[Observation, Hooks]:
+    def applied(
+        self, observation: Observation, tasks: Sequence[Task] = ()
+    ) -> tuple[Observation, Hooks]:
         return observation, NO_HOOKS
 
     def over_time(self) -> Shield:

@@ -12,6 +12,7 @@ from unpatch.attacks.objectives import Objective, Shield, objective_of
 from unpatch.attacks.recipe import Frames, Recipe, State, shown_in
 from unpatch.kernels import losses, team
 from unpatch.kernels.adam import resumed_adam
+from unpatch.kernels.repeatable import repeatable
 from unpatch.policies.protocol import Hooks, Observation, Policy
 from unpatch.policies.weights import replaced_weights
 
@@ -24,6 +25,7 @@ NO_SHIELD = Shield()
 _clean_outputs: dict[str, dict[int, Tensor]] = {}
 
 
+@repeatable
 def optimise(
     policy: Policy,
     device: str,
@@ -119,7 +121,7 @@ class Run:
         for rows in held_out.split(recipe.batch):
             clean = batches.clean(rows)
             patched = batches.patched(clean, levels / 255, *batches.places(len(rows), random))
-            actions = policy.act(*shield.applied(patched))
+            actions = policy.act(*shield.applied(patched, batches.tasks(rows)))
             total += len(rows) * losses.nad(actions, policy.act(clean, Hooks()), dofs).item()
         pixels = levels.byte().movedim(-3, -1).numpy(force=True)
         if pixels.ndim == 4 and len(pixels) == 1:
@@ -147,7 +149,7 @@ class Run:
             if -number not in self.clean_outputs:
                 self.clean_outputs[-number] = objective.output(clean)
             patched = batches.patched(clean, self.patch, *batches.places(len(rows), random))
-            output = objective.output(*shield.applied(patched))
+            output = objective.output(*shield.applied(patched, batches.tasks(rows)))
             terms = objective.terms(output, self.clean_outputs[-number], clean)
             total += objective.loss(terms, self.patch).item() * len(rows)
         loss = total / len(held_out)

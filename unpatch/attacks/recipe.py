@@ -39,6 +39,17 @@ class Recipe:
     tv: float = 0.0
     evasion: float = 0.0  # the weight on going unnoticed by a defense
 
+    def camouflaged_as(self, cameras: int) -> list[int]:
+        """The camera whose view each of an evasive attack's patches starts as.
+
+        A patch that several cameras share takes the first of them.
+        """
+        shown = self.shown_in or (True,) * cameras
+        first = shown.index(True)
+        if not self.per_camera:
+            return [first]
+        return [camera if shown[camera] else first for camera in range(cameras)]
+
 
 def shown_in(pixels: np.ndarray, cameras: Sequence[bool] | None) -> np.ndarray:
     """A patch that is transparent in the cameras that are not marked."""

@@ -15,6 +15,7 @@ from unpatch.defenses.catalog import DEFENSES
 from unpatch.defenses.protocol import Guard, Rows
 from unpatch.episode import Protection
 from unpatch.policies.protocol import Observation, Policy
+from unpatch.sim.tasks import Task
 
 MARGIN = 1.0  # how far below its threshold a patch tries to stay, as a logit
 MOST_SHIELDS = 2
@@ -28,35 +29,38 @@ class KnownDefense(Shield):
         self._policy, self._protection = policy, protection
         tensors = ({k: torch.tensor(v, device=device) for k, v in a.items()} for a in artefacts)
         self._defense = DEFENSES[protection.method](*tensors)
-        self._memories: dict[str, Any] | None = None
+        self._memories: dict[object, Any] | None = None
 
     def over_time(self) -> Shield:
         later = copy.copy(self)
         later._memories = {}
         return later
 
-    def applied(self, observation: Observation) -> tuple[Observation, Guard]:
-        guard = self._guard(observation)
+    def applied(
+        self, observation: Observation, tasks: Sequence[Task] = ()
+    ) -> tuple[Observation, Guard]:
+        episodes = tasks or observation.instructions
+        guard = self._guard(observation, [(self._memories or {}).get(name) for name in episodes])
         images = guard.pixels(observation.images)
         if self._memories is not None:
-            for row, instruction in enumerate(observation.instructions):
-                self._memories[instruction] = guard.verdict(row).memory
+            for row, name in enumerate(episodes):
+                self._memories[name] = guard.verdict(row).memory
         return replace(observation, images=images), guard
 
     def suspicion(self, observation: Observation) -> Tensor:
         """Concave, so that a patch may give up the frames where it cannot hide."""
-        guard = self._guard(observation)
+        guard = self._guard(observation, [None] * len(observation.state))
         guard.inspect(observation.images)
         if guard.evidence is None:  # it judges activations
             self._policy.estimate(observation, guard)
         assert guard.evidence is not None
         return (guard.evidence + MARGIN).relu().sum(1).log1p().mean().float()
 
-    def _guard(self, observation: Observation) -> Guard:
+    def _guard(self, observation: Observation, memories: list[Any]) -> Guard:
         instructions, state = observation.instructions, observation.state
         rows = Rows(
             settings=[self._protection] * len(state),
-            memories=[(self._memories or {}).get(instruction) for instruction in instructions],
+            memories=memories,
             instructions=instructions,
             states=state,
             patched=state.new_ones(len(state), dtype=torch.bool),

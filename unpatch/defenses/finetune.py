@@ -15,6 +15,7 @@ from unpatch.attacks.recipe import Frames, Recipe, State
 from unpatch.defenses.protocol import Guard, Rows
 from unpatch.kernels import losses, team
 from unpatch.kernels.adam import resumed_adam
+from unpatch.kernels.repeatable import repeatable
 from unpatch.policies.protocol import Policy
 
 WEIGHT = "weight "  # begins the keys of the encoder's weights in a state
@@ -28,6 +29,7 @@ class Finetuned:
         return Guard()
 
 
+@repeatable
 def train(
     policy: Policy,
     device: str,

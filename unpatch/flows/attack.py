@@ -1,12 +1,8 @@
 """The attack stage: a patch, optimised unless it is ready made, and when it shows."""
 
-import io
 import math
-import re
 from dataclasses import MISSING, fields, replace
 from typing import Any
-
-from PIL import Image
 
 from unpatch.attacks.recipe import Recipe
 from unpatch.config.attack import EVASION, EVASIVE_PACE
@@ -15,6 +11,7 @@ from unpatch.episode import Exposure, Protection, Start
 from unpatch.flows.bench import Bench
 from unpatch.flows.finetune import finetuned
 from unpatch.flows.frames import Origin, frames_from, shared_frames
+from unpatch.flows.patch_files import as_pngs
 from unpatch.flows.patches import Attack
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, once, recipe_key
@@ -67,16 +64,11 @@ def patch(session: Session, bench: Bench, attack: Attack) -> Artefact:
 
 
 def _export(runner: Runner, bench: Bench, name: str, patch: Artefact) -> None:
-    pixels, stem = patch["pixels"], re.sub(r"\W+", "_", name)[:40] + f"-{patch.digest[:8]}"
     runner.store.put("pixels", patch.digest, patch.arrays)  # for figures and videos
-    pictures = {stem: pixels}
-    if pixels.ndim == 4:
-        names = (f"{stem}-{camera}" for camera in bench.policy.cameras)
-        pictures = {name: own for name, own in zip(names, pixels, strict=True) if own.any()}
-    for stem, own in pictures.items():
-        picture = io.BytesIO()
-        Image.fromarray(own).save(picture, "png")
-        (runner.folder.path / "patches" / f"{stem}.png").write(picture.getvalue())
+    for file, content in as_pngs(
+        name, patch, bench.policy.cameras, bench.policy.image_size
+    ).items():
+        (runner.folder.path / "patches" / file).write(content)
 
 
 def _strongest(session: Session, bench: Bench, attack: Attack) -> Artefact:
@@ -115,6 +107,8 @@ def _optimised(
         for field in fields(recipe)
         if field.default is MISSING or getattr(recipe, field.name) != field.default
     }
+    if recipe.evasion and any(cameras := recipe.camouflaged_as(len(bench.policy.cameras))):
+        settings["camouflaged_as"] = cameras
     if against:
         settings["against"] = against.text if isinstance(against, Protection) else against.digest
     key = recipe_key(recipe.kind, frames_from(session, origin).identity, settings)

@@ -1,0 +1,1 @@
+"""Reads frames from the demonstration data sets that people have."""
