@@ -130,6 +130,11 @@ class DefenseConfig(Section):
         own = {"name": name[self.feature], "feature": self.feature, "features": self.features}
         return DefenseConfig.model_validate(own)
 
+    @property
+    def tuned_as(self) -> DefenseConfig:
+        """The gated defense whose trials give this one its λ and τ."""
+        return self.gated_twin if self.tuned_for == "own" else THE_PAPERS
+
     def finetuning(self, policys: dict[str, Any]) -> dict[str, Any]:
         """What is given, else the policy's default, else the published one."""
         return FINETUNING | policys | self.model_dump(include=set(FINETUNING), exclude_none=True)

@@ -1,15 +1,17 @@
 """A whole config, and the experiments that it stands for."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from unpatch.config.attack import AttackConfig
+from unpatch.config.attack import EVASION, AttackConfig
 from unpatch.config.defense import (
     ADAPTED_TO,
     TUNE,
+    TUNE_EACH,
     DefenseConfig,
     FalsePositiveRate,
     Strength,
@@ -64,9 +66,37 @@ class Experiment(NamedTuple):
     strength: tuple[Strength, ...]
     threshold: tuple[Threshold, ...]
 
-    def settings_of(self, defense: DefenseConfig) -> list[tuple[Strength, Threshold]]:
-        strengths = defense.strength or self.strength
-        return [(s, t) for s in strengths for t in defense.threshold or self.threshold]
+
+class Suppression(NamedTuple):
+    """A suppressing defense in one experiment, with the λ and τ that it takes there."""
+
+    part: Experiment
+    defense: DefenseConfig
+
+    @property
+    def strengths(self) -> tuple[Strength, ...]:
+        return self.defense.strength or self.part.strength
+
+    @property
+    def thresholds(self) -> tuple[Threshold, ...]:
+        return self.defense.threshold or self.part.threshold
+
+    @property
+    def settings(self) -> list[tuple[Strength, Threshold]]:
+        return list(itertools.product(self.strengths, self.thresholds))
+
+    @property
+    def tunes_strength(self) -> bool:
+        return any(isinstance(strength, str) for strength in self.strengths)
+
+    @property
+    def needs_probe(self) -> bool:
+        """Tuning runs the gated defense, whichever kind takes its λ."""
+        return self.defense.kind == "gated" or self.tunes_strength
+
+    @property
+    def tunes_threshold(self) -> bool:
+        return self.needs_probe and TUNE in self.thresholds
 
 
 class Config(Section):
@@ -101,10 +131,15 @@ class Config(Section):
         return tuple(self._experiment(*item) for item in given.items())
 
     @property
+    def suppressions(self) -> list[Suppression]:
+        """Those that are evaluated, and those that an adaptive patch is made against."""
+        evaluated = [Suppression(part, d) for part in self.parts for d in part.defenses]
+        faced = [use for attack in self.attacks if attack.against for use in self._faced_by(attack)]
+        return [use for use in evaluated + faced if use.defense.suppresses]
+
+    @property
     def suppresses(self) -> bool:
-        faced = (self.defense_named(a.against) for a in self.attacks if a.against)
-        used = (defense for part in self.parts for defense in part.defenses)
-        return any(defense.suppresses for defense in (*used, *faced))
+        return bool(self.suppressions)
 
     @property
     def all_exposures(self) -> set[str]:
@@ -131,6 +166,34 @@ class Config(Section):
             return attack
         plain = [other for other in self.attacks if not other.against] or [attack]
         return min(plain, key=lambda other: other.file is not None or other.kind != attack.kind)
+
+    def setting_faced_by(self, attack: AttackConfig) -> tuple[Strength, Threshold, str]:
+        """The λ, τ and exposure at which an adaptive patch is evaluated, and so is made for."""
+        found: dict[str, tuple[Strength, Threshold, str]] = {}
+        for use in self._faced_by(attack):
+            attacked = (name for name in use.part.exposures if name != BENIGN)
+            for (strength, threshold), exposure in itertools.product(use.settings, attacked):
+                meaning = _meaning(use.defense, strength, threshold, exposure)
+                found.setdefault(meaning, (strength, threshold, exposure))
+                if len(found) > 1:
+                    raise ValueError(
+                        f"against: '{attack.label}' is made for one strength and one threshold of "
+                        f"'{use.defense.label}', but would be evaluated at several. List the "
+                        "attack once for each, with a name and an experiment of its own"
+                    )
+        return found.popitem()[1]
+
+    def _faced_by(self, attack: AttackConfig) -> list[Suppression]:
+        """Where no experiment pairs it with its opponent, it is made to show all the time."""
+        assert attack.against
+        defense = self.defense_named(attack.against)
+        parts = [
+            part
+            for part in self.parts
+            if attack in part.attacks and defense in part.defenses and part.exposures != (BENIGN,)
+        ]
+        alone = ExperimentConfig(attacks=(attack.label,), exposures=(PERSISTENT,))
+        return [Suppression(part, defense) for part in parts or [self._experiment("", alone)]]
 
     def _experiment(self, name: str, own: ExperimentConfig) -> Experiment:
         key = f"experiments.{name}"
@@ -166,6 +229,19 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _settings_suffice(self) -> Self:
+        for use in self.suppressions:
+            tunes = use.tunes_threshold and not use.defense.source
+            if tunes and self.tuning.method == "grid":
+                raise ValueError("threshold: tune needs tuning.method: optuna; the grid is for λ")
+            tried = self.tuning_exposures if tunes and use.defense.kind == "gated" else ()
+            for strength in (given for given in use.strengths if isinstance(given, dict)):
+                if lacking := {*use.part.exposures, *tried} - set(strength):
+                    why = "" if min(lacking) in use.part.exposures else ", under which τ is tuned"
+                    raise ValueError(f"strength: no value for the exposure '{min(lacking)}'{why}")
+        return self
+
+    @model_validator(mode="after")
     def _adaptive_attacks_have_an_opponent(self) -> Self:
         for attack, name in ((a, a.against) for a in self.attacks if a.against):
             defense = self.defense_named(name)
@@ -175,11 +251,13 @@ class Config(Section):
                 raise ValueError(f"evasion: '{name}' detects nothing, so there is nothing to evade")
             if not defense.suppresses:
                 continue
-            strengths = defense.strength or self.strength
-            if len(strengths) > 1 or len(defense.threshold or self.threshold) > 1:
-                raise ValueError(f"against: '{name}' must have one strength and one threshold")
-            if isinstance(strengths[0], dict) and PERSISTENT not in strengths[0]:
-                raise ValueError(f"against: '{name}' has no strength for a persistent patch")
+            self.setting_faced_by(attack)
+            if attack.kind == "edpa" and not any(attack.evasion or EVASION[defense.kind]):
+                raise ValueError(
+                    "against: edpa attacks the visual encoder, which comes before the layer that "
+                    f"'{name}' edits, so the patch would be the plain one. "
+                    "Use uada, upa, tma or drift"
+                )
             first = self.fitted_in_place_of(attack)
             if not defense.source and self.attack_named(defense.fit_on or first.label).against:
                 raise ValueError(
@@ -187,20 +265,16 @@ class Config(Section):
                 )
         return self
 
-    @model_validator(mode="after")
-    def _settings_suffice(self) -> Self:
-        for part in self.parts:
-            for defense in (defense for defense in part.defenses if defense.suppresses):
-                tunes = TUNE in (defense.threshold or part.threshold)
-                if tunes and self.tuning.method == "grid":
-                    raise ValueError(
-                        "threshold: tune needs tuning.method: optuna; the grid is for λ"
-                    )
-                needed = {*part.exposures, *(self.tuning_exposures if tunes else ())}
-                for strength in defense.strength or part.strength:
-                    if isinstance(strength, dict) and (lacking := needed - set(strength)):
-                        raise ValueError(f"strength: no value for the exposure '{min(lacking)}'")
-        return self
+
+def _meaning(
+    defense: DefenseConfig, strength: Strength, threshold: Threshold, exposure: str
+) -> str:
+    """The same for settings that come to the same λ and τ."""
+    value = strength.get(exposure) if isinstance(strength, dict) else strength
+    if defense.kind != "gated" and not isinstance(strength, str):
+        return repr(value)
+    tuned_with = exposure if strength == TUNE_EACH else strength if threshold == TUNE else None
+    return repr((value, threshold, tuned_with))
 
 
 def _named[T: (AttackConfig, DefenseConfig)](

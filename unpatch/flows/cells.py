@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from unpatch.config.defense import DefenseConfig
 from unpatch.config.fields import BENIGN
-from unpatch.config.schema import Experiment
+from unpatch.config.schema import Experiment, Suppression
 from unpatch.flows import published
 from unpatch.flows.arms import Arm, rows_of
 from unpatch.flows.bench import Bench
@@ -68,7 +68,8 @@ def _cells(session: Session, bench: Bench, part: Experiment, plain: Arm) -> Iter
     defense = plain.defense
     arms = [plain]
     if defense.suppresses:
-        arms = [tuned_arm(session, bench, plain, *setting) for setting in part.settings_of(defense)]
+        settings = Suppression(part, defense).settings
+        arms = [tuned_arm(session, bench, plain, *setting) for setting in settings]
     for seed in part.seeds or (bench.seed,):
         for arm in arms:
             rows = rows_of(session, bench, arm, "eval", part.episodes_per_task, seed)

@@ -1,9 +1,12 @@
 """Refuses a config that does not fit its policy or suite, before any work is done."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from unpatch.config import Config
+from unpatch.config.defense import TUNE, TUNE_EACH
 from unpatch.config.fields import BENIGN, PERSISTENT
+from unpatch.config.schema import Suppression
 from unpatch.episode import Rig
 from unpatch.errors import UnpatchError
 from unpatch.kernels.schedule import INTERVAL_STEPS
@@ -23,31 +26,59 @@ def check_size(config: Config) -> None:
     tasks: dict[str, int] = {
         suite: len(config.tasks or task_names(suite)) for suite in config.suite
     }
+    for stage, count in _episodes(config, tasks):
+        if fits * count > MOST_ROWS:
+            raise UnpatchError(
+                f"The config asks for {fits * count:,} episodes of {stage}, and the limit is "
+                f"{MOST_ROWS:,}. Split it over several run folders."
+            )
+
+
+def _episodes(config: Config, tasks: dict[str, int]) -> Iterator[tuple[str, int]]:
+    """Of each stage, for one policy and seed. Evaluation is first: it bounds the loops after it."""
     rows = 0
     for part in config.parts:
+        uses = (Suppression(part, defense) for defense in part.defenses)
         arms = sum(
-            len(d.strength or part.strength) * len(d.threshold or part.threshold)
-            if d.suppresses
-            else 1
-            for d in part.defenses
+            len(use.strengths) * len(use.thresholds) if use.defense.suppresses else 1
+            for use in uses
         )
         starts = part.episodes_per_task * sum(tasks[suite] for suite in part.suites)
         rows += len(part.seeds or [0]) * len(part.attacks) * len(part.exposures) * arms * starts
+    yield "evaluation", rows
+
+    fitted = [
+        (use, config.attack_named(use.defense.fit_on or config.fitted_in_place_of(a).label).label)
+        for use in config.suppressions
+        if not use.defense.source
+        for a in use.part.attacks
+    ]
+    probed = {attack for use, attack in fitted if use.needs_probe}
+    frames = [attack.rollouts_per_task for attack in config.attacks]
+    per_task = {
+        "collecting frames": max(frames + [defense.clean_rollouts for defense in config.defenses]),
+        "collecting for SAEs": config.sae.rollouts_per_task,
+        "choosing features": config.feature.rollouts_per_task * len({a for _, a in fitted}),
+        "fitting probes": config.probe.pairs_per_task * (1 + len(probed)),
+        "tuning": _tuning_episodes(config, fitted),
+    }
+    yield from ((stage, count * sum(tasks.values())) for stage, count in per_task.items())
+
+
+def _tuning_episodes(config: Config, fitted: Sequence[tuple[Suppression, str]]) -> int:
+    """For each task. Each attack, feature and given λ or τ has a search of its own."""
+    searches: defaultdict[tuple, set[str]] = defaultdict(set)  # the exposures of each
+    for use, attack in fitted:
+        gated, control = use.defense.kind == "gated", use.defense.tuned_as.label
+        for strength, threshold in use.settings:
+            tuned = isinstance(strength, str)
+            if tuned or (gated and threshold == TUNE):
+                exposures = searches[attack, control, None if tuned else repr(strength), threshold]
+                exposures.update(config.tuning_exposures)
+                exposures.update(use.part.exposures if strength == TUNE_EACH else ())
     tuning = config.tuning
-    per_task = (
-        *(attack.rollouts_per_task for attack in config.attacks),
-        *(defense.clean_rollouts for defense in config.defenses),
-        config.sae.rollouts_per_task,
-        config.feature.rollouts_per_task,
-        2 * config.probe.pairs_per_task,
-        tuning.episodes_per_task * tuning.trials * len(config.tuning_exposures),
-    )
-    for what, count in (("evaluation", rows), ("one stage", max(per_task) * sum(tasks.values()))):
-        if fits * count > MOST_ROWS:
-            raise UnpatchError(
-                f"The config asks for {fits * count:,} episodes of {what}, and the limit is "
-                f"{MOST_ROWS:,}. Split it over several run folders."
-            )
+    trials = len(tuning.grid) if tuning.method == "grid" else tuning.trials
+    return tuning.episodes_per_task * trials * sum(map(len, searches.values()))
 
 
 def check_layers(label: str, spec: PolicySpec, probe: int, saes: Sequence[int], k: int) -> None:

@@ -34,10 +34,11 @@ def prepare(session: Session, bench: Bench, until: str) -> None:
     planner = Planner(session.config, session.folder)
     evaluation_cells(planner, bench)
     wanted = {inspect.unwrap(stage): stage for stage in _STAGES[until]}
-    session.together(
-        *(
-            partial(wanted[stage], session, *arguments, **dict(named))
-            for stage, arguments, named in planner.stage_results
-            if stage in wanted
-        )
-    )
+    needed = [
+        partial(wanted[stage], session, *arguments, **dict(named))
+        for stage, arguments, named in planner.stage_results
+        if stage in wanted
+    ]
+    if not needed:
+        session.found(bench, f"No cell needs anything that `{until}` makes.", about="policy")
+    session.together(*needed)

@@ -1,7 +1,6 @@
 """Gives an arm its λ and τ, drawing in the probe and tuning where the config asks for them."""
 
 from unpatch.config.defense import (
-    THE_PAPERS,
     TUNE_EACH,
     DefenseConfig,
     FalsePositiveRate,
@@ -22,14 +21,11 @@ from unpatch.flows.tune import tune
 def final_protection(
     session: Session, bench: Bench, attack: Attack, defense: DefenseConfig
 ) -> Protection | None:
-    """A defense as a persistent patch meets it, under the config's own λ and τ."""
-    arm, config = Arm(attack, PERSISTENT, defense), session.config
+    """A defense as an adaptive patch meets it in evaluation."""
+    arm = Arm(attack, PERSISTENT, defense)
     if defense.suppresses:
-        (strength,), (rule,) = (
-            defense.strength or config.strength,
-            defense.threshold or config.threshold,
-        )
-        arm = tuned_arm(session, bench, arm, strength, rule)
+        strength, rule, exposure = session.config.setting_faced_by(attack.config)
+        arm = tuned_arm(session, bench, arm._replace(exposure=exposure), strength, rule)
     return protection_of(session, bench, arm)
 
 
@@ -43,9 +39,8 @@ def tuned_arm(session: Session, bench: Bench, arm: Arm, strength: Strength, rule
         exposures = fitting.session.config.tuning_exposures
         given = ((name, _strength(strength, name) or 0.0) for name in exposures)
         fixed = None if value is None else tuple(given)
-        control = defense.gated_twin if defense.tuned_for == "own" else THE_PAPERS
         only = arm.exposure if strength == TUNE_EACH and arm.exposure != BENIGN else None
-        tuned = tune(*fitting, control, fixed, threshold, only)
+        tuned = tune(*fitting, defense.tuned_as, fixed, threshold, only)
         value, threshold = tuned.strength if value is None else value, tuned.threshold
     assert value is not None
     return arm._replace(strength=value, threshold=threshold if gated else None)
