@@ -192,8 +192,10 @@ def test_experiments_share_their_cells_and_their_fitting():
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_the_shipped_configs_plan(path, tiny):
-    (policy,) = load_config(path).policy
-    overrides = [f"policy.checkpoint={tiny.get(policy.kind)}", "probe.layer=0"]
+    config = load_config(path)
+    (policy,) = config.policy
+    overrides = [f"policy.checkpoint={tiny.get(policy.kind)}"]
+    overrides += ["probe.layer=0"] if config.suppresses else []
     plan = unpatch.plan(path, overrides=overrides if policy.kind in tiny else [])
     assert plan.set_index("name").loc["evaluate", "to_do"] >= 500
 

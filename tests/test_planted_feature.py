@@ -118,7 +118,8 @@ def test_the_tuned_defense_is_served(run):
 
 def test_a_defense_from_another_run_is_not_fitted_again(run, tmp_path):
     borrowed = {"from": run[0], "fit_on": "white"}
-    config = CONFIG | {"attacks": {"name": "wider", "kind": "white", "size": 5}, "seed": 1}
+    config = {key: CONFIG[key] for key in ("policy", "tasks", "threshold", "workers")}
+    config |= {"attacks": {"name": "wider", "kind": "white", "size": 5}, "seed": 1}
     config |= {"defenses": borrowed, "exposures": "persistent", "episodes_per_task": 1}
     assert unpatch.plan(config)["name"].tolist() == ["evaluate"]
     (cell,) = unpatch.run(config, tmp_path).itertuples()

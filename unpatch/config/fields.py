@@ -86,6 +86,8 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _only_known_keys(cls, values: Any) -> Any:
+        if values is None:  # a heading whose lines are all commented out
+            return {}
         if not isinstance(values, dict):
             return values
         values = folded_keys(values)
