@@ -50,9 +50,9 @@ def load_egl() -> Any:
     if _gpu is None:
         _keep_mesa_plain()
     loaded = sys.modules.get("OpenGL.platform")
-    if loaded and (platform := type(loaded.PLATFORM).__name__) != "EGLPlatform":
+    if loaded and type(loaded.PLATFORM).__name__ == "OSMesaPlatform":
         raise UnpatchError(
-            f"This program has already loaded PyOpenGL's {platform}, and unpatch draws with EGL. "
+            "This program has already loaded PyOpenGL for OSMesa, and unpatch draws with EGL. "
             "Set MUJOCO_GL=egl and PYOPENGL_PLATFORM=egl before it imports mujoco or OpenGL."
         )
     try:
@@ -104,6 +104,12 @@ def check() -> None:
         problem = "ran out of memory" if GL_OUT_OF_MEMORY in codes else "failed"
         remedy = "Lower `workers`" + ("." if _gpu is None else ", or set `renderer: software`.")
         raise RenderError(f"Rendering {problem} (OpenGL error {codes[0]:#x}). {remedy}")
+
+
+def spoils_frames(error: Exception) -> bool:
+    from OpenGL.error import GLError  # PyOpenGL checks after each of its own calls
+
+    return isinstance(error, RenderError | GLError)
 
 
 def chosen_device(devices: list[Device], gpu: int | None) -> Device:
