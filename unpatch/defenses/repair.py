@@ -1,6 +1,8 @@
 """Repair: find what clean frames never looked like, and fill it in before the policy looks."""
 
 import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -36,17 +38,20 @@ class Caught(NamedTuple):
 
 def fit(policy: Any, device: str, frames: Frames) -> State:
     """Needs only clean frames: no attack, no gradient and nothing of the policy."""
-    scenes = np.array([_scene_of(instruction) for instruction in frames.instructions])
-    fitted, thresholds = [], []
-    for scene in np.unique(scenes):
-        rows = np.flatnonzero(scenes == scene)
+    # A scene is a task's. In LIBERO-90, tasks in different rooms may have one instruction.
+    rows_by_scene = defaultdict(list)
+    for row, (text, task) in enumerate(itertools.zip_longest(frames.instructions, frames.tasks)):
+        rows_by_scene[_number_of(text), task].append(row)
+    scenes, fitted, thresholds = sorted(rows_by_scene), [], []
+    for scene in scenes:
+        rows = rows_by_scene[scene]
         seen = torch.stack([scenery.looks(to_pixels(torch.tensor(frames.images[n]))) for n in rows])
         hands = torch.tensor(frames.states[rows, :3])
         fitted.append(scenery.ranges_by_pose(seen, hands))
         thresholds.append(_thresholds(seen, hands))
     poses, ranges = (torch.stack(part).numpy() for part in zip(*fitted, strict=True))
     return {
-        "scenes": np.unique(scenes),
+        "scenes": np.array([number for number, _ in scenes]),  # by their instructions
         "poses": poses,
         "ranges": ranges,
         # The median, since one episode that went astray would blind it in every scene.
@@ -76,7 +81,9 @@ class Repair:
 
     def __init__(self, fitted: Mapping[str, Tensor]) -> None:
         self.albums = [Album(frames) for frames in fitted["album"].unbind(1)]
-        self._scenes = {scene: at for at, scene in enumerate(fitted["scenes"].tolist())}
+        self._scenes_by_instruction: dict[int, list[int]] = {}
+        for scene, number in enumerate(fitted["scenes"].tolist()):
+            self._scenes_by_instruction.setdefault(number, []).append(scene)
         self._poses, self._ranges = fitted["poses"].numpy(force=True), fitted["ranges"]
         to_act, to_fill = fitted["thresholds"]
         self._steepness = STEEPNESS / to_act[:, None, None, None]
@@ -91,11 +98,16 @@ class Repair:
         nearest = scenery.distances(hands, self._poses).argmin(-1).tolist()
         chosen = []
         for cameras, instruction, poses in zip(seen, instructions, nearest, strict=True):
-            if (scene := self._scenes.get(_scene_of(instruction))) is None:  # the best fit, then
-                each = self._logits(cameras.expand(len(poses), *cameras.shape), [*enumerate(poses)])
-                scene = int(each.sigmoid().flatten(1).sum(1).argmin())
-            chosen.append((scene, poses[scene]))
+            scenes = self._scenes_by_instruction.get(_number_of(instruction), range(len(poses)))
+            chosen.append(self._best_fit(cameras, [(scene, poses[scene]) for scene in scenes]))
         return self._logits(seen, chosen)
+
+    def _best_fit(self, cameras: Tensor, places: Sequence[tuple[int, int]]) -> tuple[int, int]:
+        """By the frame, since a robot is told its instruction but not its room."""
+        if len(places) == 1:
+            return places[0]
+        each = self._logits(cameras.expand(len(places), *cameras.shape), places)
+        return places[int(each.sigmoid().flatten(1).sum(1).argmin())]
 
     def _logits(self, seen: Tensor, places: Sequence[tuple[int, int]]) -> Tensor:
         lower, upper = torch.cat([self._ranges[place] for place in places], dim=1).float()
@@ -160,5 +172,5 @@ class _Repairing(Guard):
 
 
 @functools.lru_cache
-def _scene_of(instruction: str) -> int:
+def _number_of(instruction: str) -> int:
     return derive_seed(instruction.lower().split())

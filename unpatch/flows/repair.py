@@ -10,6 +10,7 @@ from unpatch.flows.session import Job, Session, once, recipe_key
 from unpatch.store.artefacts import Artefact
 
 
+@once
 def scenery(session: Session, bench: Bench, defense: DefenseConfig) -> Artefact:
     return _fitted(session, Origin(bench, defense.frames, defense.clean_rollouts, "repair"))
 
@@ -23,7 +24,10 @@ def _fitted(session: Session, origin: Origin) -> Artefact:
 
         return runner.pool.compute(bench.policy, fit, source.read())
 
-    job = Job("learn scenes", "scenery", recipe_key(source.identity), rough_seconds=10)
+    # Frames are named by their instructions, which do not always tell their tasks apart.
+    shared = len({task.instruction for task in bench.tasks}) < len(bench.tasks)
+    key = recipe_key(source.identity, *(task.name for task in bench.tasks if shared))
+    job = Job("learn scenes", "scenery", key, rough_seconds=10)
     fitted = session.artefact(job, make)
     if fitted.arrays:
         thresholds = dict(zip(bench.policy.cameras, fitted["thresholds"][0].tolist(), strict=True))
