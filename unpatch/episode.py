@@ -122,6 +122,8 @@ class Call:
     protection: Protection | None = None
     memory: Any = None  # what the defense returned at this episode's last call
     wants_activations: bool = False
+    # For a server that keeps state: the episode's key, and how many calls it has made before.
+    turn: tuple[str, int] | None = None
 
 
 @dataclass

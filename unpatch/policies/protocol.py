@@ -14,7 +14,9 @@ class Observation:
     images: Tensor  # (batch, camera, 3, size, size), float in [0, 1], upright
     state: Tensor  # (batch, 8): hand position, rotation vector, two finger positions
     instructions: Sequence[str]
-    noise_seeds: Sequence[int]  # the only source of randomness that a policy may use
+    noise_seeds: Sequence[int]  # where a policy's randomness should come from
+    # For a server that keeps state: each row's episode, and how many calls it has made before.
+    turns: Sequence[tuple[str, int] | None] = ()
 
 
 class Hooks:

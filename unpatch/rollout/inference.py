@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,9 +14,9 @@ from unpatch.episode import Call, Reply
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.kernels.sae import pool
 from unpatch.policies.protocol import Hooks, Observation, Policy
+from unpatch.policies.remote.policy import RemotePolicy
 from unpatch.policies.weights import replaced_weights
-
-ROUNDING = 0.03  # what fusing bfloat16 kernels may change, as a share of the actions
+from unpatch.rollout import contract
 
 
 class Inference:
@@ -26,6 +26,10 @@ class Inference:
         self.policy, self.device, self.batch_size = policy, device, batch_size
         self._artefacts: dict[str, dict[str, Tensor]] = {}
         self._defenses: dict[tuple[str, ...], Defense] = {}
+        self._remote = policy if isinstance(policy, RemotePolicy) else None
+        self._is_users = self._hooks_unchecked = hasattr(policy, "traits")
+        if self._is_users:
+            contract.check_class(policy, device)
 
     def add_artefact(self, digest: str, arrays: Mapping[str, np.ndarray]) -> None:
         tensors = {name: torch.tensor(array, device=self.device) for name, array in arrays.items()}
@@ -33,8 +37,20 @@ class Inference:
         own = dict(self.policy.model.named_parameters())
         self._artefacts[digest] = {name: t.to(own.get(name, t)) for name, t in tensors.items()}
 
-    @torch.inference_mode()
     def answer(self, calls: Sequence[Call]) -> list[Reply]:
+        # Not at loading, since a class that is only evaluated need not call its hooks.
+        if self._hooks_unchecked and any(map(_needs_hooks, calls)):
+            contract.check_hooks(self.policy, self.device)
+            self._hooks_unchecked = False
+        return self._answer(calls)
+
+    def forget(self, episodes: Iterable[str]) -> None:
+        """Closes a remote policy's connections for episodes that have ended or crashed."""
+        if self._remote:
+            self._remote.forget(episodes)
+
+    @torch.inference_mode()
+    def _answer(self, calls: Sequence[Call]) -> list[Reply]:
         # Only a defense that brings weights of its own cannot share a pass.
         by_weights: dict[Defense | None, list[int]] = defaultdict(list)
         for index, call in enumerate(calls):
@@ -53,12 +69,13 @@ class Inference:
     def rows_are_independent(self, frames_shape: tuple[int, ...]) -> bool:
         """Whether a row's result, to the last bit, is the same at every place in a batch."""
         calls = self._trial_calls(frames_shape)
-        straight = self.answer(calls)
-        moved = [*self.answer(calls[:1]), *self.answer(calls[1:])]
+        straight = self._answer(calls)
+        moved = [*self._answer(calls[:1]), *self._answer(calls[1:])]
         return all(
             np.array_equal(getattr(one, part), getattr(other, part), equal_nan=True)
             for one, other in zip(straight, moved, strict=True)
             for part in ("actions", "activations")
+            if getattr(one, part) is not None
         )
 
     def accelerate(self, frames_shape: tuple[int, ...]) -> bool:
@@ -68,12 +85,12 @@ class Inference:
         batches = [self._trial_calls(frames_shape, seed) for seed in range(2)]
 
         def actions() -> np.ndarray:
-            return np.array([reply.actions for calls in batches for reply in self.answer(calls)])
+            return np.array([reply.actions for calls in batches for reply in self._answer(calls)])
 
         eager, agrees = actions(), False
         with contextlib.suppress(RuntimeError, OSError):  # a node may lack a compiler, say
             accelerate(True)
-            agrees = np.linalg.norm(actions() - eager) <= ROUNDING * np.linalg.norm(eager)
+            agrees = np.linalg.norm(actions() - eager) <= contract.ROUNDING * np.linalg.norm(eager)
         if not agrees:
             accelerate(False)
         return bool(agrees)
@@ -127,12 +144,17 @@ class Inference:
             state=states,
             instructions=instructions,
             noise_seeds=[call.noise_seed for call in rows],
+            turns=[call.turn for call in rows],
         )
-        actions = self.policy.act(observation, hooks).float().cpu().numpy()
+        if self._is_users:  # one that draws from them then fails `rows_are_independent`
+            contract.seed_global_generators(calls[0].noise_seed)
+        actions = contract.actions_of(self.policy, observation, hooks)
         pooled = torch.stack(hooks.pooled, dim=1).cpu().numpy() if hooks.pooled else None
         replies = []
         for row, (call, owner) in enumerate(zip(calls, defenses, strict=False)):
             verdict = hooks.guards[owner][0].verdict(row) if owner else Verdict()
+            if self._remote and self._remote.unjudged[row]:  # by a defense behind the server
+                verdict = verdict._replace(unjudged=True)
             activations = pooled[row] if pooled is not None and call.wants_activations else None
             replies.append(Reply(actions[row], activations=activations, **verdict._asdict()))
         return replies
@@ -156,6 +178,11 @@ class Inference:
         return torch.from_numpy(np.array(rows)).to(self.device)
 
 
+def _needs_hooks(call: Call) -> bool:
+    suppresses = call.protection is not None and call.protection.method == "suppression"
+    return call.wants_activations or suppresses
+
+
 class _Guards(Hooks):
     """Lets each defense edit its own rows, and records pooled activations before any edit."""
 
@@ -166,6 +193,9 @@ class _Guards(Hooks):
 
     def pixels(self, images: Tensor) -> Tensor:
         return self._edited(images, lambda guard: guard.pixels(images))
+
+    def vision(self, layer: int, hidden: Tensor) -> Tensor:
+        return self._edited(hidden, lambda guard: guard.vision(layer, hidden))
 
     def tokens(self, tokens: Tensor) -> Tensor:
         return self._edited(tokens, lambda guard: guard.tokens(tokens))

@@ -21,7 +21,8 @@ def rollout(episode: Episode, simulator: Simulator) -> Rollout:
         world.step(SETTLING_ACTION)
 
     outcome, memory = Outcome(episode.key, mujoco=mujoco.__version__), None
-    for step in range(0, rig.step_limit, rig.replan_every):
+    # A policy that answers with fewer actions than `replan_every` is asked again sooner.
+    while (step := len(outcome.actions)) < rig.step_limit:
         call = Call(
             frames=simulator.frames(world),
             state=world.proprio.astype(np.float32),
@@ -31,6 +32,7 @@ def rollout(episode: Episode, simulator: Simulator) -> Rollout:
             protection=episode.protection,
             memory=memory,
             wants_activations=episode.records == "activations",
+            turn=(episode.key, len(outcome.call_steps)),
         )
         reply = yield call
         memory = reply.memory

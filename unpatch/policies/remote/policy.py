@@ -1,27 +1,56 @@
 """A server behind the policy protocol."""
 
+import itertools
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from unpatch.policies.protocol import Hooks, Observation
-from unpatch.policies.remote.client import Connection, Server
+from unpatch.policies.remote.connection import ServerFault
+from unpatch.policies.remote.conversation import Conversation, Question
+from unpatch.policies.remote.survey import Remote
 
 
 class RemotePolicy:
-    def __init__(self, server: Server, device: str) -> None:
-        self.model, self._server = nn.Module(), server
-        self._connection: Connection | None = None
+    """Keeps a connection for each episode, from its first call until it is forgotten."""
+
+    def __init__(self, remote: Remote, device: str) -> None:
+        self.model, self._remote = nn.Module(), remote
+        self._conversations: dict[str, Conversation] = {}
+        self.unjudged: list[bool] = []  # by the server's own defense, for each row of the last call
 
     def act(self, observation: Observation, hooks: Hooks) -> Tensor:
         frames = (255 * observation.images).round().byte().movedim(2, -1).numpy(force=True)
         states = observation.state.numpy(force=True)
         rows = zip(frames, states, observation.instructions, observation.noise_seeds, strict=True)
-        connection, self._connection = self._connection or Connection(self._server), None
-        try:
-            actions = [connection.ask(*row) for row in rows]
-        except Exception:
-            connection.close()  # a late reply must never be taken for the next one
-            raise
-        self._connection = connection
-        return torch.from_numpy(np.stack(actions))
+        actions, self.unjudged = [], []
+        for row, (parts, turn) in enumerate(itertools.zip_longest(rows, observation.turns)):
+            # Outside a run, each row of the batch is one endless episode.
+            episode, asked = turn or (f"row {row}", None)
+            conversation = self._conversation(episode, asked)
+            try:
+                actions.append(conversation.ask(Question(*parts)))
+            except Exception:
+                self.forget([episode])  # a late reply must never be taken for the next one
+                raise
+            self.unjudged.append(conversation.unjudged)
+        return torch.from_numpy(self._remote.in_liberos_units(np.stack(actions)))
+
+    def forget(self, episodes: Iterable[str]) -> None:
+        for episode in episodes:
+            if conversation := self._conversations.pop(episode, None):
+                conversation.close()
+
+    def _conversation(self, episode: str, asked: int | None) -> Conversation:
+        remote = self._remote
+        if asked == 0:  # it may be a retry
+            self.forget([episode])
+        if not asked and episode not in self._conversations:
+            self._conversations[episode] = remote.identity.begin(remote.server)
+        conversation = self._conversations.get(episode)
+        if not conversation or asked not in (None, conversation.asked):
+            # A new connection would go on without the state that the server had built up.
+            raise ServerFault(f"An episode lost its connection to {remote.server.address.url}.")
+        return conversation

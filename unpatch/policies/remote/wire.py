@@ -7,6 +7,8 @@ import numpy as np
 
 IMAGE_KEYS = {"agent": "observation/image", "wrist": "observation/wrist_image"}
 STATE_KEY, PROMPT_KEY = "observation/state", "prompt"
+RESET_KEY = "reset"
+SEED_KEY, UNCHECKED_KEY = "noise_seed", "unchecked"  # which only `unpatch serve` reads
 LARGEST_MESSAGE = 2**26
 
 

@@ -1,0 +1,171 @@
+"""One websocket connection to a policy server, and words for each way in which it can fail."""
+
+import contextlib
+import os
+import socket
+import ssl
+import urllib.request
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any, Self
+
+from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, WebSocketException
+from websockets.sync.client import connect
+from websockets.uri import parse_uri
+
+from unpatch.errors import UnpatchError
+from unpatch.policies.remote import wire
+
+KEY_VARIABLE = "UNPATCH_API_KEY"
+REACH_SECONDS = 10
+GREETING_SECONDS = 15  # for a server that is not busy
+# openpi compiles its model during the first call, and does nothing else while it computes.
+REPLY_SECONDS = 300
+LONGEST_QUOTE = 2000
+_PROTOCOL = (
+    "unpatch speaks only openpi's websocket protocol: put the policy behind openpi's "
+    "WebsocketPolicyServer, or name a class of your own as policy.kind."
+)
+
+
+class ServerFault(ConnectionError):
+    """It may pass, so a run tries the episode again."""
+
+
+class ServerSilent(ServerFault):
+    """The server took a request, and neither answered nor hung up."""
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    # It goes to the workers with the rest, since their nodes may lack the variable.
+    key: str = field(default="", repr=False)
+
+    @classmethod
+    def of(cls, url: str) -> Self:
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise UnpatchError(f"{KEY_VARIABLE} must be one line of ASCII.")
+        return cls(url, key)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """As openpi's client sends a key, unless it names a scheme of its own."""
+        value = self.key if " " in self.key else f"Api-Key {self.key}"
+        return {"Authorization": value} if self.key else {}
+
+
+class Connection(contextlib.AbstractContextManager):
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        with contextlib.ExitStack() as opening, self._in_words():
+            self._socket = opening.enter_context(
+                connect(
+                    address.url,
+                    sock=opening.enter_context(self._reach()),
+                    additional_headers=address.headers,
+                    compression=None,
+                    max_size=wire.LARGEST_MESSAGE,
+                    open_timeout=REPLY_SECONDS,
+                    ping_interval=None,  # a server that is computing cannot answer them
+                )
+            )
+            greeting = self._decoded(self._greeting())
+            self._open = opening.pop_all()
+        self.metadata: dict[Any, Any] = greeting if isinstance(greeting, dict) else {"": greeting}
+
+    def exchange(self, request: Mapping[str, Any]) -> Any:
+        with self._in_words():
+            self._socket.send(wire.pack(request))
+            return self._decoded(self._socket.recv(REPLY_SECONDS))
+
+    def fault(self, what: str, quote: object = "") -> ServerFault:
+        """`quote` is the server's own words, which may repeat the key that it was sent."""
+        text = str(quote).strip()
+        if self._address.key:
+            text = text.replace(self._address.key.split()[-1], "[the key]")
+        text = f":\n{text[-LONGEST_QUOTE:]}" if text else ""
+        return ServerFault(f"The server at {self._address.url} {what}{text}")
+
+    def close(self) -> None:
+        self._open.close()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _reach(self) -> socket.socket:
+        """Apart from the handshake, so that an absent server is not waited for like a busy one."""
+        url = self._address.url
+        try:
+            uri = parse_uri(url)
+            reached = socket.create_connection((uri.host, uri.port), REACH_SECONDS)
+        except (InvalidURI, ValueError) as error:
+            raise UnpatchError(f"policy.url: {url} is not a websocket's address.") from error
+        except OSError as error:
+            proxied = urllib.request.getproxies().keys() - {"no"}
+            raise ServerFault(
+                f"No policy server answers at {url} ({error}). Check the address, and start it."
+                + " unpatch connects directly, not through your shell's proxy." * bool(proxied)
+            ) from error
+        reached.settimeout(None)
+        return reached
+
+    def _greeting(self) -> str | bytes:
+        with contextlib.suppress(TimeoutError):
+            return self._socket.recv(GREETING_SECONDS)
+        # A server that answers a ping is not busy, so it is waiting for us to speak first.
+        if not self._socket.ping(ack_on_close=True).wait(REPLY_SECONDS):
+            raise TimeoutError
+        with contextlib.suppress(TimeoutError):
+            return self._socket.recv(GREETING_SECONDS / 10)
+        raise self.fault(f"sends no metadata first. It may be vla-eval's. {_PROTOCOL}")
+
+    def _decoded(self, message: str | bytes) -> Any:
+        if message.lstrip()[:2] in ('{"', "{}", b'{"', b"{}"):
+            raise self.fault(f"speaks JSON, not MessagePack. {_PROTOCOL} It sent", message)
+        if isinstance(message, str):
+            raise self.fault("failed", message)
+        try:
+            return wire.unpack(message)
+        except (ValueError, TypeError, KeyError) as error:
+            raise self.fault(f"sent what is not openpi's MessagePack. {_PROTOCOL}") from error
+
+    @contextlib.contextmanager
+    def _in_words(self) -> Iterator[None]:
+        """No cause is chained where it holds the server's words, since Ray prints causes."""
+        try:
+            yield
+        except ServerFault:
+            raise
+        except InvalidStatus as error:
+            raise self.fault(self._meaning(error.response.status_code)) from None
+        except ConnectionClosed as error:
+            raise self.fault("closed the connection", error.rcvd or "") from None
+        except ssl.SSLCertVerificationError as error:
+            raise self.fault(
+                f"has a certificate that is not trusted ({error.verify_message}). "
+                "Name its authority's certificate in SSL_CERT_FILE."
+            ) from error
+        except ssl.SSLError as error:
+            raise self.fault(f"does not speak TLS ({error.reason}). Try ws://.") from error
+        except TimeoutError as error:
+            silent = self.fault(f"is there, but did not answer in {REPLY_SECONDS} s.")
+            raise ServerSilent(*silent.args) from error
+        except OSError, WebSocketException, ValueError:
+            raise self.fault(
+                "did not complete a websocket's handshake. It may speak gRPC, as lerobot's does, "
+                f"or ZeroMQ, or differ from the address in ws:// and wss://. {_PROTOCOL}"
+            ) from None
+
+    def _meaning(self, status: int) -> str:
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            if self._address.key:
+                return f"refuses the key in {KEY_VARIABLE} (HTTP {status})."
+            return (
+                f"wants a key (HTTP {status}). Put it in the environment variable {KEY_VARIABLE}."
+            )
+        if status == HTTPStatus.TOO_MANY_REQUESTS or status > HTTPStatus.NOT_IMPLEMENTED:
+            return f"answers HTTP {status}: it is overloaded, or is a gateway whose server is down."
+        return f"answers HTTP {status}, and opens no websocket at that path. {_PROTOCOL}"

@@ -1,0 +1,175 @@
+"""Finds out by trial what a server is: its model, its state and what its actions mean."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from unpatch.errors import UnpatchError
+from unpatch.policies.actions import GRIPPER, Gripper, absolute_poses, are_poses, unknown_gripper
+from unpatch.policies.remote import wire
+from unpatch.policies.remote.connection import Address, ServerFault, ServerSilent
+from unpatch.policies.remote.conversation import Conversation, Question, Server
+from unpatch.policies.remote.identity import Identity, first_answer, shared_entries, start_question
+from unpatch.policies.spec import Choices, PolicySpec
+
+OPENPI_IMAGE_SIZE = 224
+NOISY_ANSWERS = 4  # that show how far a server's noise reaches
+SLACK = 0.25  # by which a gripper's action may miss the value that it stands for
+NEAR_HAND = 0.1  # in metres
+FINGERS_CLOSED = np.array([1] * 6 + [0.25] * 2, np.float32)  # as a factor on the state
+
+
+@dataclass(frozen=True)
+class Remote:
+    """What a `RemotePolicy` is built from."""
+
+    server: Server
+    identity: Identity
+    gripper: Gripper | None  # None where it is LIBERO's
+
+    def in_liberos_units(self, actions: np.ndarray) -> np.ndarray:
+        return self.gripper.to_libero(actions) if self.gripper else actions
+
+
+def describe_server(choices: Choices) -> PolicySpec:
+    """The weights are out of sight, so the model is known by its answers to fixed questions."""
+    try:
+        return _Survey(choices).spec()
+    except ServerFault as fault:
+        raise UnpatchError(str(fault)) from fault
+
+
+class _Survey:
+    def __init__(self, choices: Choices) -> None:
+        self._choices, self._url = choices, str(choices.url)
+        cameras = tuple(sorted(choices.cameras or wire.IMAGE_KEYS))
+        self._server = Server(Address.of(self._url), cameras, takes_reset=False)
+        with Conversation(self._server) as talk:
+            self._metadata, self._is_ours = talk.metadata, talk.is_ours
+            native = talk.metadata["image_size"] if talk.is_ours else OPENPI_IMAGE_SIZE
+            self._size = choices.image_size or native
+            self._noise = _noise_question(len(cameras), self._size)
+            self._start = start_question(cameras, self._size)
+            grasping = self._start._replace(state=self._start.state * FINGERS_CLOSED)
+            questions = (self._noise, self._noise, self._start, grasping)
+            self._in_a_row = [talk.ask(question) for question in questions]
+        self._acknowledges_reset = False
+        self._fresh = [self._answer_after_reset(), first_answer(self._server, self._start)]
+        self._repeats = _same(*self._fresh)
+        while not self._repeats and len(self._fresh) < NOISY_ANSWERS:
+            self._fresh.append(first_answer(self._server, self._start))
+
+    def spec(self) -> PolicySpec:
+        choices, server, first = self._choices, self._server, self._in_a_row[0]
+        if not self._is_ours:
+            self._check_meaning()
+        gripper = None if choices.gripper == Gripper() else choices.gripper
+        name = [self._metadata, *self._behaviour(), *filter(None, (gripper, choices.one_at_a_time))]
+        identity = Identity.of(self._size, self._metadata, [] if self._is_ours else self._fresh)
+        note = (
+            f"The server at {self._url} draws its own noise, so its episodes do not repeat, and "
+            "a similar model at that address cannot be told from it: give each model its own run "
+            "folder."
+        )
+        return PolicySpec(
+            kind="remote",
+            weights=hashlib.sha256(wire.pack(name)).hexdigest()[:32],
+            source=Remote(server, identity, gripper),
+            notes=() if self._repeats else (note,),
+            cameras=server.cameras,
+            image_size=self._size,
+            chunk=len(first),
+            batch_size=1,
+            one_at_a_time=choices.one_at_a_time or self._is_shared(),
+        )
+
+    def _answer_after_reset(self) -> np.ndarray:
+        """Also finds whether the server takes `reset`, and which metadata name one connection."""
+        resetting = replace(self._server, takes_reset=True)
+        with Conversation(resetting) as talk:
+            self._metadata = shared_entries(self._metadata, talk.metadata)
+            try:
+                answer = talk.ask(self._start)
+            except ServerSilent as fault:
+                raise ServerFault(
+                    f"{fault} The request began an episode with `reset: true`, which needs a reply."
+                ) from fault
+            except ServerFault:  # it refuses keys that it does not know
+                pass
+            else:
+                self._server, self._acknowledges_reset = resetting, talk.acknowledged_reset
+                return answer
+        return first_answer(self._server, self._start)
+
+    @property
+    def _is_stateless(self) -> bool:
+        first, again, later, _ = self._in_a_row
+        # Repair remembers only what it has caught, which no fixed question can count on.
+        defense = self._is_ours and self._metadata["unpatch"]["defense"]
+        remembers = defense and defense["method"] == "repair"
+        forgets = _same(first, again) and _same(later, self._fresh[0])
+        return self._repeats and forgets and not remembers
+
+    def _behaviour(self) -> list[Any]:
+        """Its part of the key. How episodes are kept apart matters only if it may keep state."""
+        first = self._in_a_row[0]
+        if self._is_stateless:
+            return [first]
+        if self._repeats:
+            return [self._fresh[0], *self._two_turns()]
+        return [self._url, first.shape, "a connection for each episode"]
+
+    def _two_turns(self, interrupted: bool = False) -> list[np.ndarray]:
+        with Conversation(self._server) as talk:
+            first = talk.ask(self._noise)
+            if interrupted:
+                with Conversation(self._server) as other:
+                    other.ask(self._start)
+                    other.ask(self._start)  # so that even a count of calls differs
+            return [first, talk.ask(self._noise)]
+
+    def _is_shared(self) -> bool:
+        """Whether episodes on two connections would disturb each other."""
+        if self._is_ours:
+            return self._metadata.get("one_at_a_time", False)
+        try:
+            interrupted = self._two_turns(interrupted=True)
+        except ServerFault:  # it serves one client at a time
+            return True
+        if self._repeats:
+            return not self._is_stateless and not _same(interrupted[1], self._two_turns()[1])
+        # Noise hides state, so its signs count: single actions mostly come from a queue.
+        return self._acknowledges_reset or len(interrupted[0]) == 1
+
+    def _check_meaning(self) -> None:
+        """At an episode's start the gripper is open, and far from all that it could grasp."""
+        who, answers = f"The server at {self._url}", [*self._in_a_row, *self._fresh]
+        if are_poses(np.median(np.abs(np.concatenate(self._fresh)), axis=0)):
+            raise absolute_poses(who, "it answered with a turn near π")
+        pairs = ((self._in_a_row[0], self._noise), (self._fresh[0], self._start))
+        if all(np.linalg.norm(a[0, :3] - q.state[:3]) < NEAR_HAND for a, q in pairs):
+            raise absolute_poses(who, "its actions follow the position of the hand")
+        # Answers that ignore the observation show no convention.
+        if self._choices.gripper or all(_same(answers[0], other) for other in answers):
+            return
+        if min(answer[0, GRIPPER] for answer in self._fresh) > 1 - SLACK:
+            raise unknown_gripper(who, "it answered 1 at an episode's start, with nothing to grasp")
+        grips = np.concatenate(answers)[:, GRIPPER]
+        if (
+            grips.min() > -SLACK
+            and grips.max() > 1 - SLACK
+            and abs(self._fresh[0][0, GRIPPER]) < SLACK
+        ):
+            raise unknown_gripper(who, "it answered 0 at an episode's start, and never -1")
+
+
+def _noise_question(cameras: int, size: int) -> Question:
+    frames = np.random.RandomState(0).randint(256, size=(cameras, size, size, 3))
+    state = np.array([-0.1, 0, 0.7, 3.14, 0, 0, 0.04, -0.04], np.float32)
+    return Question(frames.astype(np.uint8), state, "put the bowl on the plate")
+
+
+def _same(one: np.ndarray, other: np.ndarray) -> bool:
+    return np.array_equal(one, other, equal_nan=True)

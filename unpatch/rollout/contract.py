@@ -1,0 +1,167 @@
+"""Holds a user's class to the policy protocol, whose breaches would pass for failed episodes."""
+
+import copy
+import random
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unpatch.errors import UnpatchError
+from unpatch.policies.protocol import Hooks, Observation
+
+ROUNDING = 0.03  # what a GPU's bfloat16 kernels may change, as a share of the actions
+CPU_ROUNDING = 1e-4
+
+
+def actions_of(policy: Any, observation: Observation, hooks: Hooks) -> np.ndarray:
+    """The policy's actions as float32 (batch, chunk, 7), in memory that it cannot write again."""
+    result, rows = policy.act(observation, hooks), len(observation.state)
+    if not isinstance(result, Tensor | np.ndarray):
+        raise _breach(policy, f"`act` returns a {type(result).__name__}, not a tensor of actions.")
+    actions = result if isinstance(result, Tensor) else torch.from_numpy(result.copy())
+    if actions.ndim != 3 or actions.shape[::2] != (rows, 7) or not actions.numel():
+        raise _breach(
+            policy,
+            f"`act` returns the shape {tuple(actions.shape)} for a batch of {rows}. It must return "
+            "(batch, chunk, 7), also for a chunk of one action.",
+        )
+    if not actions.is_floating_point():
+        raise _breach(
+            policy,
+            f"`act` returns {actions.dtype}, not floats. Turn tokens or bins into LIBERO's units.",
+        )
+    return actions.detach().to("cpu", torch.float32, copy=True).numpy()
+
+
+def seed_global_generators(seed: int) -> None:
+    """For classes that draw their noise with `torch.randn` and its like, as most samplers do."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**63)
+
+
+@torch.inference_mode()
+def check_class(policy: Any, device: str) -> None:
+    """Refuses a policy whose actions depend on anything but its weights and the observation."""
+    if not isinstance(getattr(policy, "model", None), nn.Module):
+        raise _breach(policy, "`model` must be the torch.nn.Module that holds its weights.")
+    first = _tried(policy, device)
+    if training := [module for module in policy.model.modules() if module.training]:
+        policy.model.eval()
+        evaluating = _tried(policy, device)
+        for module in training:
+            module.training = True
+    _tried(policy, device, seed=1)
+    if not _alike(first, _tried(policy, device), device):
+        raise _breach(
+            policy,
+            "it answers one observation in two ways. It may keep state between calls, such as a "
+            "queue of actions or earlier frames, but calls of many episodes come interleaved. "
+            "Return the whole chunk from each call, and draw noise from `observation.noise_seeds`. "
+            "A policy that needs state can run behind a server, as `kind: remote`.",
+        )
+    if training and not _alike(first, evaluating, device):
+        raise _breach(policy, "`model` is in training mode. Call `.eval()` on it in `__init__`.")
+    if hasattr(policy, "estimate"):
+        _check_fit_for_attacks(policy, device)
+
+
+@torch.inference_mode()
+def check_hooks(policy: Any, device: str) -> None:
+    """Refuses a policy on which a defense of the residual stream would do nothing."""
+    traits, watching = policy.traits, _Disturbing(None)
+    plain, layers = _tried(policy, device, watching), list(range(traits.editable_layers))
+    if watching.layers[: len(layers)] != layers:
+        raise _breach(
+            policy,
+            f"its traits say editable_layers={len(layers)}, so `act` must call `hooks.residual` "
+            f"for the layers {layers} in turn. It did so for {watching.layers}.",
+        )
+    for hidden, valid in watching.shapes:
+        if len(hidden) != 3 or hidden[::2] != (1, traits.width) or valid != hidden[:2]:
+            raise _breach(
+                policy,
+                f"`hooks.residual` needs `hidden` as (batch, token, {traits.width}), the width in "
+                f"its traits, and `valid` as (batch, token). It got {hidden} and {valid}.",
+            )
+    for layer in layers:
+        if np.array_equal(plain, _tried(policy, device, _Disturbing(layer)), equal_nan=True):
+            raise _breach(
+                policy,
+                f"an edit of layer {layer} does not reach its actions, so a defense would do "
+                "nothing. Go on with what `hooks.residual` returns, or lower `editable_layers`.",
+            )
+
+
+class _Disturbing(Hooks):
+    """Drowns one layer's output in noise, and notes what it is shown."""
+
+    def __init__(self, layer: int | None) -> None:
+        self._disturbed = layer
+        self.layers: list[int] = []
+        self.shapes: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
+
+    def residual(self, layer: int, hidden: Tensor, valid: Tensor) -> Tensor:
+        self.layers.append(layer)
+        self.shapes.append((tuple(hidden.shape), tuple(valid.shape)))
+        if layer != self._disturbed:
+            return hidden
+        noise = torch.randn(hidden.shape[-1], generator=torch.Generator().manual_seed(0))
+        return hidden + 100 * (1 + hidden.abs().mean()) * noise.to(hidden)
+
+
+def _check_fit_for_attacks(policy: Any, device: str) -> None:
+    """An attack shows the policy the same tensors many times, and computes on its answers."""
+    for name in ("act", "estimate"):
+        observation = _observation(policy, device, 0)
+        shown = copy.deepcopy(observation)
+        result = _called(policy, getattr(policy, name), shown, Hooks())
+        if not isinstance(result, Tensor):
+            raise _breach(policy, f"attacks need a tensor from `{name}`, not {type(result)}.")
+        if not (shown.images.equal(observation.images) and shown.state.equal(observation.state)):
+            raise _breach(
+                policy, f"`{name}` edits its observation in place. Write x = x - m, not x -= m."
+            )
+
+
+def _tried(policy: Any, device: str, hooks: Hooks | None = None, seed: int = 0) -> np.ndarray:
+    seed_global_generators(seed)
+    observation = _observation(policy, device, seed)
+    return _called(policy, actions_of, policy, observation, hooks or Hooks())
+
+
+def _called[T](policy: Any, function: Callable[..., T], *arguments: Any) -> T:
+    try:
+        return function(*arguments)
+    except UnpatchError, torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a user's code may raise anything
+        frames = traceback.extract_tb(error.__traceback__)
+        own = next((frame for frame in frames if frame.filename != __file__), frames[-1])
+        raise _breach(
+            policy,
+            f"line {own.lineno} of {own.filename} raised {type(error).__name__}: {error}",
+        ) from error
+
+
+def _observation(policy: Any, device: str, seed: int) -> Observation:
+    traits, generator = policy.traits, torch.Generator().manual_seed(seed)
+    shape = (1, len(traits.cameras), 3, traits.image_size, traits.image_size)
+    state = torch.tensor([[-0.1, 0.1 * seed, 0.7, 3.14, 0, 0, 0.04, -0.04]], device=device)
+    images = torch.rand(shape, generator=generator).to(device)
+    return Observation(images, state, ["put the bowl on the plate"], [seed])
+
+
+def _alike(one: np.ndarray, other: np.ndarray, device: str) -> bool:
+    one, other = np.nan_to_num(one, posinf=0, neginf=0), np.nan_to_num(other, posinf=0, neginf=0)
+    allowed = (CPU_ROUNDING if device == "cpu" else ROUNDING) * np.linalg.norm(one)
+    return one.shape == other.shape and bool(np.linalg.norm(one - other) <= allowed)
+
+
+def _breach(policy: Any, fault: str) -> UnpatchError:
+    kind = type(policy)
+    return UnpatchError(f"The policy {kind.__module__}:{kind.__name__} cannot be run: {fault}")
