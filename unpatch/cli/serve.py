@@ -13,6 +13,7 @@ def serve(
     exposure: str | None = None,
     host: str = "127.0.0.1",
     port: Port = 8000,
+    unchecked: bool = False,
 ) -> None:
     """Serve a run's defended policy over openpi's websocket protocol.
 
@@ -24,8 +25,10 @@ def serve(
         exposure: Whose λ to use, if they differ.
         host: The address to listen on. The protocol has no authentication.
         port: 0 takes a free one.
+        unchecked: Send actions even if they are NaN, or the defense could not judge the frame.
     """
     from unpatch.flows.serve import serve
 
     wanted = {"defense": defense, "attack": attack, "exposure": exposure}
-    serve(source, overrides, {key: name for key, name in wanted.items() if name}, host, port)
+    named = {key: name for key, name in wanted.items() if name}
+    serve(source, overrides, named, host, port, unchecked)

@@ -18,7 +18,12 @@ from unpatch.store.schema import Cell
 
 
 def serve(
-    source: str, overrides: Sequence[str], wanted: Mapping[str, str], host: str, port: int
+    source: str,
+    overrides: Sequence[str],
+    wanted: Mapping[str, str],
+    host: str,
+    port: int,
+    unchecked: bool = False,
 ) -> None:
     with tempfile.TemporaryDirectory() as empty:
         is_run = not Place.of(source).is_file()
@@ -44,7 +49,7 @@ def serve(
     inference = Inference(load(spec, device), device, batch_size=1)
     for digest in protection.artefacts if protection else ():
         inference.add_artefact(digest, planner.artefacts[digest].arrays)
-    with PolicyServer(spec, inference, protection).listen(host, port) as server:
+    with PolicyServer(spec, inference, protection, unchecked).listen(host, port) as server:
         address = f"ws://{host}:{server.socket.getsockname()[1]}"
         print(f"Serving {cell.policy} with {_settings(cell)} at {address}", flush=True)
         server.serve_forever()
@@ -94,6 +99,6 @@ def _chosen(
 
 
 def _settings(cell: Cell) -> str:
-    strength = f", λ = {cell.strength:.3g}" if cell.strength else ""
-    threshold = "" if cell.threshold is None else f", τ = {cell.threshold:.3g}"
+    strength = f", λ = {cell.strength}" if cell.strength else ""
+    threshold = "" if cell.threshold is None else f", τ = {cell.threshold}"
     return f"the defense {cell.defense}{strength}{threshold}"
