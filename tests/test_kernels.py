@@ -16,7 +16,7 @@ from unpatch.kernels.probe import Labelled, fit_probe, split_pairs, threshold_at
 from unpatch.kernels.schedule import draw_intervals
 from unpatch.kernels.search import Range, Trial, ask, winner
 from unpatch.kernels.seeds import Split, layout_seed
-from unpatch.kernels.statistics import detection_rates, wilson_interval
+from unpatch.kernels.statistics import detection_rates, rate_interval
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -74,10 +74,10 @@ def test_splits_share_no_layout_whatever_their_seeds(run_seeds):
 
 
 @given(st.integers(1, 600), st.floats(0, 1))
-def test_wilson_agrees_with_scipy(episodes, share):
+def test_a_rates_interval_agrees_with_scipy(episodes, share):
     successes = round(share * episodes)
-    expected = stats.binomtest(successes, episodes).proportion_ci(method="wilson")
-    assert wilson_interval(successes, episodes) == pytest.approx(tuple(expected), abs=1e-12)
+    expected = stats.binomtest(successes, episodes).proportion_ci(method="exact")
+    assert rate_interval(successes, episodes) == pytest.approx(tuple(expected), abs=1e-11)
 
 
 def test_detection_rates():

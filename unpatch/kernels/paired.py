@@ -1,6 +1,7 @@
 """Statistics of arms that ran on the same starts."""
 
 import bisect
+import functools
 import math
 from typing import NamedTuple
 
@@ -9,7 +10,9 @@ from scipy.special import bdtr, gammaln, xlog1py, xlogy
 
 ALPHA, POWER = 0.05, 0.8
 DISAGREEMENT = 0.3  # of two arms, as a share of starts, where a plan must assume one
-RESAMPLES = 10_000
+DRAWS = 10_000
+# What a start can add to (defended − attacked, clean − attacked), other than nothing.
+_GAINS = np.array([(1, 1), (0, 1), (1, 0), (-1, 0), (0, -1), (-1, -1)])
 
 
 class Estimate(NamedTuple):
@@ -31,22 +34,34 @@ def holm(p: np.ndarray) -> np.ndarray:
 
 
 def recovered_share(clean: np.ndarray, attacked: np.ndarray, defended: np.ndarray) -> Estimate:
-    """(defended − attacked) / (clean − attacked), with a 95% percentile bootstrap over starts.
+    """(defended − attacked) / (clean − attacked), with a 95% interval over paired starts.
 
-    It has no value unless the attack costs something, and no interval unless it surely does.
+    It has no value unless the attack costs something, and no interval unless it does so
+    significantly.
     """
     gains = np.stack([defended, clean], axis=1).astype(int) - attacked[:, None]
     regained, lost = gains.sum(0)
     if lost <= 0:
         return Estimate()
-    # Starts are of a few kinds only, so a resample is a draw of how many of each.
-    kinds, counts = np.unique(gains, axis=0, return_counts=True)
-    draws = np.random.RandomState(0).multinomial(len(gains), counts / len(gains), RESAMPLES) @ kinds
-    defined = draws[draws[:, 1] > 0]
-    if len(defined) < (1 - ALPHA / 2) * RESAMPLES:
-        return Estimate(regained / lost)
-    low, high = np.quantile(defined[:, 0] / defined[:, 1], [ALPHA / 2, 1 - ALPHA / 2])
-    return Estimate(regained / lost, low, high)
+    counts = (gains[:, None] == _GAINS).all(2).sum(0)
+    return Estimate(regained / lost, *_share_interval(tuple(counts.tolist())))
+
+
+@functools.lru_cache(maxsize=2**12)
+def _share_interval(counts: tuple[int, ...]) -> tuple[float, float]:
+    """Gaffke's bound on a mean, solved for the share. For a plain rate it is Clopper–Pearson's.
+
+    Starts get random weights, as in a Bayesian bootstrap, and one more start is added, of the
+    kind that is worst for each end. A plain bootstrap knows only the kinds that it has seen, so
+    from few starts it gives an interval without width.
+    """
+    random = np.random.RandomState(0)
+    sums = random.standard_gamma(counts, (DRAWS, len(counts))) @ _GAINS
+    regained, lost = sums.T[:, None] + _GAINS.T[..., None] * random.standard_exponential(DRAWS)
+    costly, shares = lost.min(0) > 0, regained / lost
+    low = np.quantile(np.where(costly, shares.min(0), -np.inf), ALPHA / 2, method="lower")
+    high = np.quantile(np.where(costly, shares.max(0), np.inf), 1 - ALPHA / 2, method="higher")
+    return (float(low), float(high)) if math.isfinite(high - low) else (math.nan, math.nan)
 
 
 def power(pairs: int, difference: float, disagreement: float) -> float:

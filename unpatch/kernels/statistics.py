@@ -1,21 +1,17 @@
 """Rates and their uncertainty."""
 
 import math
-from statistics import NormalDist
 
 import numpy as np
+from scipy.special import betaincinv
 
-Z_95 = NormalDist().inv_cdf(0.975)
 
-
-def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
-    """The 95% interval of a success rate. With no episodes, anything is possible."""
-    if not episodes:
-        return 0.0, 1.0
-    centre, total = successes + Z_95**2 / 2, episodes + Z_95**2
-    spread = Z_95 * math.sqrt(successes * (episodes - successes) / episodes + Z_95**2 / 4)
-    low = (centre - spread) / total if successes else 0.0
-    return low, (centre + spread) / total if successes < episodes else 1.0
+def rate_interval(successes: int, episodes: int) -> tuple[float, float]:
+    """Clopper and Pearson's 95% interval. Wilson's covers as little as 83% of the time."""
+    failures = episodes - successes
+    low = betaincinv(successes, failures + 1, 0.025) if successes else 0.0
+    high = betaincinv(successes + 1, failures, 0.975) if failures else 1.0
+    return float(low), float(high)
 
 
 def detection_rates(fired: np.ndarray, patched: np.ndarray) -> dict[str, float]:

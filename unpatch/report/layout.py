@@ -109,7 +109,7 @@ def _success(
         entries[down, labels(row, ["defense", *swept[row["defense"]]])] = entry
     downs, acrosses = (list(dict.fromkeys(names)) for names in zip(*entries, strict=True))
     sizes = "–".join(map(str, sorted({summary["planned"].min(), summary["planned"].max()})))
-    note = f"{shared}. " * bool(shared) + f"{sizes} episodes a cell, with 95% Wilson intervals."
+    note = f"{shared}. " * bool(shared) + f"{sizes} episodes a cell, with exact 95% intervals."
     note += " * differs from no defense (Holm's p < 0.05)." * bool(significant)
     note += " The paper's figure is in brackets." * bool(summary["published"].notna().any())
     if len(acrosses) > max(WIDEST, len(downs)):

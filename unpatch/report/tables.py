@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from unpatch.kernels.paired import Estimate, holm, mcnemar, recovered_share
-from unpatch.kernels.statistics import rates_from_counts, wilson_interval
+from unpatch.kernels.statistics import rate_interval, rates_from_counts
 from unpatch.report.results import LABELS, Result, read_results
 from unpatch.store.folder import RunFolder
 
@@ -85,7 +85,7 @@ def baselines_of(results: list[Result]) -> dict[tuple, Result]:
 def _rate(success: np.ndarray) -> dict[str, Any]:
     episodes, successes = len(success), int(success.sum())
     rate = successes / episodes if episodes else math.nan
-    values = (episodes, successes, rate, *wilson_interval(successes, episodes))
+    values = (episodes, successes, rate, *rate_interval(successes, episodes))
     return dict(zip(_RATE, values, strict=True))
 
 
