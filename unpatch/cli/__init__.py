@@ -7,6 +7,7 @@ import sys
 
 from unpatch.cli import machines, models, results, runs, serve  # noqa: F401 (they add commands)
 from unpatch.cli.app import app
+from unpatch.cli.output import outlive_readers
 from unpatch.errors import UnpatchError
 
 
@@ -20,6 +21,7 @@ def main() -> None:
         raise KeyboardInterrupt
 
     signal.signal(signal.SIGTERM, stop)
+    outlive_readers()
     gc.set_threshold(200_000)  # a sweep is millions of small objects, and none of them garbage
     atexit.register(gc.freeze)  # nor need they be searched at the end
     try:

@@ -8,15 +8,19 @@ def status(folder: str, /) -> None:
     """Show how far a run has come, also while it is going."""
     from unpatch.report.tables import make_report
     from unpatch.report.terminal import show_report
+    from unpatch.report.writing import is_written
     from unpatch.store.folder import RunFolder
 
     run = RunFolder.existing(folder)
-    report = make_report(run)
-    summary, state = report.summary, run.read_json("progress.json").get("state", "starting")
+    report, progress = make_report(run), run.progress
+    summary, state = report.summary, progress.get("state", "starting")
     if run.is_being_written:
         print(f"Running. {state}")
     elif len(summary) and summary["complete"].all():
-        print("Finished.")
+        stale = " The report is missing or out of date: `unpatch report` writes it."
+        print("Finished." + stale * (not is_written(run, report)))
+    elif "finished" in progress:
+        print(f"`unpatch {progress['finished']}` is finished. `unpatch run` does the rest.")
     else:
         print(f"Stopped at {state}. The same run command resumes it.")
     if len(summary):

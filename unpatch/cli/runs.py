@@ -7,9 +7,9 @@ from unpatch.cli.app import app, load
 from unpatch.errors import UnpatchError
 
 STAGES = {
-    "attack": "Make a config's patches, and stop.",
-    "collect": "Collect the activations for its SAEs, feature and probe, and stop.",
-    "fit": "Train its SAEs and probe, choose the feature, and stop.",
+    "attack": "Make the patches that a config's cells need, and stop.",
+    "collect": "Also collect the frames and activations that its defenses are fitted on, and stop.",
+    "fit": "Also fit its defenses, and stop before tuning.",
     "tune": "Run all that comes before evaluation, tuning included, and stop.",
 }
 
@@ -49,9 +49,9 @@ def plan(config: Path, /, *overrides: str, out: str | None = None) -> None:
         out: A run folder whose finished work should count.
     """
     checked = load(config, overrides)
-    from unpatch.flows.bench import resolve
+    from unpatch.flows.opening import benches_for
 
-    benches = resolve(checked)
+    benches = benches_for(checked, out)
     from unpatch.flows import pipeline
     from unpatch.flows.planner import sensitivities
     from unpatch.flows.progress import clock
@@ -86,9 +86,9 @@ def _run(
     config: Path, overrides: tuple[str, ...], out: str, until: Any, address: str | None
 ) -> Any:
     checked = load(config, overrides)
-    from unpatch.flows.bench import resolve
+    from unpatch.flows.opening import benches_for
 
-    benches = resolve(checked)
+    benches = benches_for(checked, out)
     from unpatch.flows import pipeline
 
     return pipeline.run(checked, benches, out, until, address)

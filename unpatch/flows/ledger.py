@@ -66,9 +66,7 @@ class Ledger:
                 if isinstance(result, Crash):
                     del self._awaited[result.key]
                     self.given_up.add(result.key)
-                    (self._folder.path / "errors" / f"{result.key}.txt").write(
-                        result.message.encode()
-                    )
+                    (self._folder.errors / f"{result.key}.txt").write(result.message.encode())
                 else:
                     self._unwritten[result.key] = result
             if ends_a_stage or self._is_due():

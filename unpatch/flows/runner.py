@@ -16,6 +16,7 @@ from unpatch.errors import UnpatchError
 from unpatch.flows.bench import Bench
 from unpatch.flows.ledger import Ledger
 from unpatch.flows.progress import console, progress_bar
+from unpatch.flows.record import record_versions
 from unpatch.flows.session import Job, Session
 from unpatch.store.artefacts import Artefact
 from unpatch.store.folder import RunFolder
@@ -39,7 +40,9 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
         self._own = threading.local()
         self._told = -math.inf
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure:
+            self.folder.path.outages.give_up()
         if self._pool:
             self._pool.stop()
             try:  # first, since a scheduler that has said SIGTERM will not wait for Ray
@@ -113,18 +116,20 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
         if time.monotonic() - self._told > 1:  # for `unpatch status`
             self._told = time.monotonic()
             self.folder.check_still_writer()
-            self.folder.write_json("progress.json", {"state": state})
+            with contextlib.suppress(UnpatchError):  # no result depends on it
+                self.folder.write_json("progress.json", {"state": state})
 
     def incompleteness(self) -> UnpatchError:
         return UnpatchError(
             f"The run is incomplete: {len(self.ledger.given_up)} episodes crashed every time, and "
-            f"were not scored. Their tracebacks are in {self.folder.path / 'errors'}. "
+            f"were not scored. Their tracebacks are in {self.folder.errors}. "
             "The same command tries them again."
         )
 
     def _stop(self, error: BaseException) -> BaseException:
         """Ends all stages. Returns the first error, since the others only follow from it."""
         self._failure = self._failure or error
+        self.folder.path.outages.give_up()
         if self._pool:
             self._pool.stop()
         return self._failure
@@ -135,6 +140,7 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
 
     @contextlib.contextmanager
     def _progress(self, stage: str, unit: str, total: int, done: int) -> Iterator[None]:
+        record_versions(self)
         with progress_bar(stage, unit, total, done) as self._own.show:
             self._told = -math.inf
             self.reached(done)

@@ -51,7 +51,8 @@ class Figure(NamedTuple):
                 self.draw(axes, data)
             files = {"png": io.BytesIO(), "pdf": io.BytesIO()}
             for suffix, file in files.items():
-                canvas.savefig(file, format=suffix, dpi=150)
+                # Without a date, the same figure is the same file.
+                canvas.savefig(file, format=suffix, dpi=150, metadata={"CreationDate": None})
                 canvas.set_layout_engine("none")  # it is laid out now, which is half the work
         return {suffix: file.getvalue() for suffix, file in files.items()}
 

@@ -9,6 +9,7 @@ from typing import Any
 from unpatch.kernels.seeds import digest
 from unpatch.policies.fingerprint import fingerprint
 from unpatch.report import latex
+from unpatch.report.files import is_whole, replace_report
 from unpatch.report.layout import experiment_tables, probe_tables
 from unpatch.report.tables import Report
 from unpatch.report.words import answer
@@ -16,35 +17,29 @@ from unpatch.store.artefacts import ArtefactStore
 from unpatch.store.folder import RunFolder
 
 CSV_FILES = ("summary.csv", "detection.csv", "comparisons.csv", "tasks.csv")
-INDEX = ".written.json"  # which files are ours, since users keep their own beside them
 
 
 def write_report(folder: RunFolder, report: Report) -> None:
-    files = {
+    if not is_written(folder, report):
+        files = _csv(report) | _documents(report, ArtefactStore(folder.cache / "artefacts"))
+        replace_report(folder, files, _source(report))
+
+
+def is_written(folder: RunFolder, report: Report) -> bool:
+    return is_whole(folder, _source(report))
+
+
+def _source(report: Report) -> str:
+    """A digest of all that the files are made from."""
+    code = fingerprint(sorted(Path(__file__).parent.glob("*.*")))
+    return digest(code, report.record, report.notes, [c.decode() for c in _csv(report).values()])
+
+
+def _csv(report: Report) -> dict[str, bytes]:
+    return {
         name: table.map(_inert).to_csv(index=False).encode()
         for name, table in zip(CSV_FILES, report[:4], strict=True)
     }
-    code = fingerprint(sorted(Path(__file__).parent.glob("*.*")))
-    source = digest(code, report.record, report.profiles, [c.decode() for c in files.values()])
-    written = folder.read_json(f"report/{INDEX}")
-    present = {file.path for file in folder.report.children(recursive=True)}
-    if written.get("source") == source and present >= {
-        (folder.report / name).path for name in written["files"]
-    }:
-        return
-    files |= _documents(report, ArtefactStore(folder.cache / "artefacts"))
-    remove_report(folder)
-    folder.write_json(f"report/{INDEX}", {"files": list(files)})
-    for name, content in files.items():
-        (folder.report / name).write(content)
-    folder.write_json(f"report/{INDEX}", {"files": list(files), "source": source})
-
-
-def remove_report(folder: RunFolder) -> None:
-    ours = {*CSV_FILES, *folder.read_json(f"report/{INDEX}").get("files", ())}
-    for file in folder.report.children(recursive=True):
-        if file.path.removeprefix(f"{folder.report.path}/") in ours:
-            file.delete()
 
 
 def _documents(report: Report, store: ArtefactStore) -> dict[str, bytes]:

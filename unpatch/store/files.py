@@ -7,14 +7,19 @@ from collections.abc import Buffer, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+HEX_NAME = "[0-9a-f]{32}"  # a key or a UUID
 UNFINISHED = ".unfinished-"  # Parquet readers skip names that start with a dot
+
+
+def unfinished_name() -> str:
+    return UNFINISHED + uuid.uuid4().hex
 
 
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[BinaryIO]:
     """The file appears whole when the block ends, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(UNFINISHED + uuid.uuid4().hex)
+    unfinished = path.with_name(unfinished_name())
     try:
         with unfinished.open("wb") as file:
             yield file

@@ -3,20 +3,25 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from unpatch.errors import UnpatchError
-from unpatch.store.files import UNFINISHED
+from unpatch.store.files import HEX_NAME, UNFINISHED
 from unpatch.store.lease import Lease
+from unpatch.store.lock import locked
 from unpatch.store.migrations import migrated
 from unpatch.store.place import Place
 from unpatch.store.shards import upgrade
 
 FORMAT_VERSION = 3
 MARKER = "unpatch.json"
+_PARTS = (
+    *("episodes", "errors", "patches"),
+    *(f"cache/{name}" for name in ("episodes", "activations", "frames", "artefacts")),
+)
 
 type Where = str | os.PathLike[str]
 
@@ -27,21 +32,22 @@ class RunFolder:
     def __init__(self, where: Where) -> None:
         path = self.path = Place.of(where)
         self.episodes, self.cache, self.report = path / "episodes", path / "cache", path / "report"
+        self.errors = path / "errors"
         self._lease = Lease(path / ".leases")
-        if path.is_file():
-            raise UnpatchError(f"{path} is a file. The output must be a folder.")
-        if self.exists:
+        names = _names_in(path)
+        if MARKER in names:
             self._check_format()
-        elif others := [p.name for p in path.children() if not p.name.startswith(UNFINISHED)]:
+        elif others := [name for name in names if name[0] != "." and name != "lost+found"]:
             raise UnpatchError(
                 f"{path} holds something else ({others[0]}) and is not an unpatch run. "
-                "Choose a new or empty folder."
+                f"Choose a new or empty folder.{_run_nearby(path)}"
             )
 
     @classmethod
     def existing(cls, where: Where) -> RunFolder:
-        if not (Place.of(where) / MARKER).is_file():
-            raise UnpatchError(f"{where} is not an unpatch run: it has no {MARKER}.")
+        if MARKER not in (names := _names_in(path := Place.of(where))):
+            why = f"has no {MARKER}" if names else "is empty, or does not exist"
+            raise UnpatchError(f"{path} is not an unpatch run: it {why}.{_run_nearby(path)}")
         return cls(where)
 
     @property
@@ -49,68 +55,97 @@ class RunFolder:
         return (self.path / MARKER).is_file()
 
     @property
+    def format(self) -> Any:
+        return self.read_json(MARKER).get("format")
+
+    @property
     def record(self) -> dict[str, Any]:
         return migrated(self.read_json("run.json"))
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        with contextlib.suppress(UnpatchError):  # no result depends on it
+            return self.read_json("progress.json")
+        return {}
+
+    def update_record(self, **values: Any) -> None:
+        self.write_json("run.json", self.record | values)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Makes this process the only writer, until it is done or dead."""
         if not self.exists:
             self.write_json(MARKER, {"format": FORMAT_VERSION})
-        with self._locked(2) if self.path.is_local else self._lease.held() as free:
-            if not free:
+        with contextlib.ExitStack() as held:
+            free = held.enter_context(locked(self.path, to_write=True))
+            if not (held.enter_context(self._lease.held()) if free is None else free):
                 raise UnpatchError(f"Another unpatch command is writing to {self.path}.")
-            for file in self.path.children(recursive=True):
-                if file.name.startswith(UNFINISHED) and file.parent.name != ".leases":
+            held.enter_context(self.path.outages.waited_for())
+            for part in (self.path, *(self.path / name for name in _PARTS)):
+                for file in part.matching(re.escape(UNFINISHED) + HEX_NAME):
                     file.delete()
-            if self.read_json(MARKER)["format"] != FORMAT_VERSION:
+            if self.format != FORMAT_VERSION:
+                upgrade(self.cache / "episodes")
                 upgrade(self.episodes)
                 self.write_json(MARKER, {"format": FORMAT_VERSION})
             yield
+
+    def forget_errors(self) -> None:
+        for file in self.errors.matching(rf"{HEX_NAME}\.txt"):
+            file.delete()
+        if self.errors.is_local:
+            with contextlib.suppress(OSError):  # it stays if it holds a user's files
+                Path(self.errors.path).rmdir()
 
     def check_still_writer(self) -> None:
         self._lease.check()
 
     @property
     def is_being_written(self) -> bool:
-        if not self.path.is_local:
-            return self._lease.is_held()
-        # A folder may be ours only to read.
-        with contextlib.suppress(UnpatchError), self._locked(0) as free:
-            return not free
-        return False
+        with contextlib.suppress(UnpatchError), locked(self.path, to_write=False) as free:
+            return self._lease.is_held() if free is None else not free
+        return False  # no writer has made the lock's file yet
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
-            return json.loads((self.path / name).read())
+            values = json.loads((self.path / name).read())
         except FileNotFoundError:
             return {}
-        except ValueError as error:
-            raise UnpatchError(f"{self.path / name} is damaged: it is not JSON.") from error
+        except ValueError:
+            values = None
+        if not isinstance(values, dict):
+            remedy = (
+                'Write {"format": 1} into it' if name == MARKER else "Delete it"
+            ) + ", and run the same `unpatch run` command again, which repeats no work."
+            raise UnpatchError(f"{self.path / name} is damaged: it is not a JSON object. {remedy}")
+        return values
 
     def write_json(self, name: str, values: dict[str, Any]) -> None:
         (self.path / name).write(json.dumps(values, indent=2, default=str).encode() + b"\n")
 
-    @contextlib.contextmanager
-    def _locked(self, patience: float) -> Iterator[bool]:
-        """`status` holds it for an instant. The system lets go of it when its holder dies."""
-        lock = FileLock(str(self.path / ".lock"))
-        try:
-            lock.acquire(timeout=patience)
-        except Timeout:
-            pass
-        except OSError as error:
-            raise UnpatchError(f"Cannot lock {self.path}: {error.strerror}.") from error
-        try:
-            yield lock.is_locked
-        finally:
-            lock.release()
-
     def _check_format(self) -> None:
-        marker = self.read_json(MARKER)
-        version = marker.get("format") if isinstance(marker, dict) else None
-        if version not in range(1, FORMAT_VERSION + 1):
+        if self.format not in range(1, FORMAT_VERSION + 1):
             raise UnpatchError(
-                f"{self.path / MARKER} gives the format {version}, but this unpatch reads formats "
-                f"up to {FORMAT_VERSION}. If a newer release wrote it, upgrade."
+                f"{self.path / MARKER} gives the format {self.format}, but this unpatch reads "
+                f"formats up to {FORMAT_VERSION}. If a newer release wrote it, upgrade."
             )
+
+
+def _names_in(path: Place) -> list[str]:
+    try:
+        if path.is_file():
+            unpack = " Unpack it first." if path.name.endswith((".zip", ".tar", "gz")) else ""
+            raise UnpatchError(f"{path} is a file, not a run folder.{unpack or _run_nearby(path)}")
+        return [child.name for child in path.children()]
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise UnpatchError(f"Cannot read {path}: {cause}.") from error
+
+
+def _run_nearby(path: Place) -> str:
+    """A hint for one who named a part of a run, or the folder that holds their runs."""
+    for near in (path.parent, path.parent.parent, *path.children()[:20]):
+        with contextlib.suppress(OSError, ValueError):
+            if (near / MARKER).is_file():
+                return f" Did you mean the run {near}?"
+    return ""

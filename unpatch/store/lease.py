@@ -1,4 +1,4 @@
-"""One writer at a time in S3, which has no locks: each keeps rewriting a file of its own."""
+"""One writer at a time where there are no locks: each keeps rewriting a file of its own."""
 
 import contextlib
 import itertools
@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 
 from unpatch.errors import UnpatchError
+from unpatch.store.files import HEX_NAME
 from unpatch.store.place import Place
 
 BEAT_SECONDS, DEAD_AFTER_SECONDS = 2.0, 20.0
@@ -23,9 +24,8 @@ class Lease:
     @contextlib.contextmanager
     def held(self) -> Iterator[bool]:
         """Yields whether it was free."""
-        self._own.write(
-            b"0"
-        )  # before looking, so that of two who start at once, one sees the other
+        # Before looking, so that of two who start at once, one sees the other.
+        self._own.write(b"0")
         released = threading.Event()
         heart = threading.Thread(target=self._beat, args=(released,), daemon=True)
         heart.start()
@@ -42,7 +42,7 @@ class Lease:
                 self._own.delete()
 
     def is_held(self, patience: float = 2 * BEAT_SECONDS) -> bool:
-        """By another."""
+        """Whether another process holds it. Watches for so many seconds, unless none might."""
         before, deadline = self._others(), time.monotonic() + patience
         while before and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)
@@ -61,8 +61,8 @@ class Lease:
 
     def _others(self) -> dict[str, bytes]:
         beats = {}
-        for file in self._folder.children():
-            if file != self._own and not file.name.startswith("."):
+        for file in self._folder.matching(HEX_NAME):
+            if file != self._own:
                 with contextlib.suppress(FileNotFoundError):
                     beats[file.name] = file.read()
         return beats

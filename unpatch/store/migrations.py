@@ -19,6 +19,13 @@ def with_new_columns(episodes: pa.Table) -> pa.Table:
     return episodes
 
 
+def sound_rows(episodes: pa.Table) -> pa.Table:
+    """Earlier releases counted a short chunk of actions as a whole one, and ended too soon."""
+    steps, calls = episodes["steps"].to_pylist(), episodes["call_steps"].to_pylist()
+    sound = [done >= max(own, default=0) for done, own in zip(steps, calls, strict=True)]
+    return episodes.filter(pa.array(sound, pa.bool_()))
+
+
 def migrated(record: dict[str, Any]) -> dict[str, Any]:
     if any("experiment" not in cell for cell in record.get("cells", ())):
         record = record | {"cells": [_cell_of_format_1(record, cell) for cell in record["cells"]]}

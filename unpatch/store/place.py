@@ -1,11 +1,12 @@
 """A file or folder, on a disk or in S3."""
 
+import contextlib
 import errno
 import os
 import posixpath
-import uuid
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,7 +14,8 @@ import pyarrow as pa
 from pyarrow import fs
 
 from unpatch.errors import UnpatchError
-from unpatch.store.files import UNFINISHED, write_atomically
+from unpatch.store.files import unfinished_name, write_atomically
+from unpatch.store.outages import Outages
 
 STALE_TRIES = 10
 
@@ -22,17 +24,25 @@ STALE_TRIES = 10
 class Place:
     system: fs.FileSystem
     path: str
+    outages: Outages = field(default_factory=Outages, compare=False)  # shared by all below it
 
     @classmethod
     def of(cls, where: str | os.PathLike[str] | Place) -> Place:
         if isinstance(where, Place):
             return where
-        scheme, _, rest = os.fspath(where).partition(":/")
-        if scheme.lower() == "s3" and rest.strip("/"):  # a `Path` will have eaten one slash
+        if not os.fspath(where).strip():
+            raise UnpatchError("The folder's name is empty. Is a shell variable not set?")
+        # One slash, since a `Path` will have eaten the other.
+        scheme, colon, rest = os.fspath(where).partition(":/")
+        if scheme.lower() == "s3" and rest.strip("/"):
             return cls(fs.FileSystem.from_uri(f"s3://{quote(rest.strip('/'))}")[0], rest.strip("/"))
-        if rest.startswith("/") and scheme.isalnum():
-            raise UnpatchError(f"{where}: a run folder is a local path, or s3://BUCKET/FOLDER.")
-        return cls(fs.LocalFileSystem(), str(Path(where).expanduser().absolute()))
+        if colon and "/" not in scheme:
+            raise UnpatchError(
+                f"{where}: a folder is a local path, or s3://BUCKET/FOLDER. Mount any other "
+                "storage, or copy the folder."
+            )
+        home = os.path.expanduser(where)  # noqa: PTH111 (never raises)
+        return cls(fs.LocalFileSystem(), str(Path(home).absolute()))
 
     def __truediv__(self, name: str) -> Place:
         return replace(self, path=posixpath.join(self.path, name))
@@ -53,21 +63,36 @@ class Place:
         return replace(self, path=posixpath.dirname(self.path))
 
     def is_file(self) -> bool:
-        return self.system.get_file_info(self.path).is_file
+        return self.outages.outlast(lambda: self.system.get_file_info(self.path)).is_file
 
-    def children(self, recursive: bool = False) -> list[Place]:
-        """None, if it does not exist."""
-        found = self.system.get_file_info(fs.FileSelector(self.path, True, recursive))
-        return [replace(self, path=path) for path in sorted(info.path for info in found)]
+    def children(self) -> list[Place]:
+        """None, if it is no folder."""
+        names = []
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if self.is_local:  # Arrow fails on a name that is not UTF-8
+                names = [path.name for path in Path(self.path).iterdir()]
+            else:
+                selector = fs.FileSelector(self.path)
+                found = self.outages.outlast(lambda: self.system.get_file_info(selector))
+                names = [info.base_name for info in found]
+        return [self / name for name in sorted(names)]
+
+    def matching(self, pattern: str) -> list[Place]:
+        """The children with such a name. Users keep files of their own beside unpatch's."""
+        return [child for child in self.children() if re.fullmatch(pattern, child.name)]
 
     def read(self) -> bytes:
         return self.read_with(lambda file: file.read())
 
     def read_with[T](self, reader: Callable[[pa.NativeFile], T], tries: int = STALE_TRIES) -> T:
         """On NFS, a file goes stale under its reader when another machine replaces it."""
-        try:
+
+        def read() -> T:
             with self.system.open_input_file(self.path) as file:
                 return reader(file)
+
+        try:
+            return self.outages.outlast(read)
         except OSError as error:
             if error.errno != errno.ESTALE or tries == 1:
                 raise
@@ -75,14 +100,19 @@ class Place:
 
     def write(self, content: bytes | pa.Buffer) -> None:
         """The file appears whole, or not at all."""
+
+        def upload() -> None:
+            # Arrow completes an upload that an exception cuts short, so it goes elsewhere first.
+            unfinished = (self.parent / unfinished_name()).path
+            with self.system.open_output_stream(unfinished, compression=None) as file:
+                file.write(content)
+            self.system.move(unfinished, self.path)
+
         try:
             if self.is_local:
-                return write_atomically(Path(self.path), content)
-            # Arrow completes an upload that an exception cuts short, so it goes elsewhere first.
-            unfinished = self.parent / f"{UNFINISHED}{uuid.uuid4().hex}"
-            with self.system.open_output_stream(unfinished.path, compression=None) as file:
-                file.write(content)
-            unfinished.move(self)
+                write_atomically(Path(self.path), content)
+            else:
+                self.outages.outlast(upload)
         except OSError as error:
             raise UnpatchError(
                 f"Cannot write {self}: {error.strerror or error}. Mend that, and run the same "
@@ -90,12 +120,10 @@ class Place:
             ) from error
 
     def move(self, target: Place) -> None:
-        self.system.move(self.path, target.path)
+        self.outages.outlast(lambda: self.system.move(self.path, target.path))
 
     def delete(self) -> None:
-        """A file, or a folder with all in it. It need not exist."""
-        kind = self.system.get_file_info(self.path).type
-        if kind != fs.FileType.NotFound:
-            (self.system.delete_file if kind == fs.FileType.File else self.system.delete_dir)(
-                self.path
-            )
+        """Only ever a file. It need not exist."""
+        if self.is_file():
+            with contextlib.suppress(FileNotFoundError):
+                self.outages.outlast(lambda: self.system.delete_file(self.path))

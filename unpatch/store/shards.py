@@ -1,6 +1,6 @@
 """Folders of Parquet files that grow as episodes finish."""
 
-import re
+import contextlib
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from unpatch.errors import UnpatchError
-from unpatch.store.migrations import with_new_columns
+from unpatch.store.files import HEX_NAME
+from unpatch.store.migrations import sound_rows, with_new_columns
 from unpatch.store.place import Place
 
 BYTES_PER_SHARD = 2**26
 READERS = 4
 EMPTY_SHARD = "columns.parquet"  # so that a folder reads as a table before it has rows
-# Users keep files of their own beside these. Format 1 began the names with "part-".
-_OUR_NAMES = re.compile(rf"(part-)?[0-9a-f]{{32}}\.parquet|{re.escape(EMPTY_SHARD)}")
+_NAMES = rf"((part-)?{HEX_NAME}|columns)\.parquet"  # format 1 wrote "part-"
 
 
 class DamagedError(UnpatchError):
@@ -103,16 +103,14 @@ def read_all(
 
 
 def shards_in(folder: Place) -> list[Place]:
-    return [file for file in folder.children() if _OUR_NAMES.fullmatch(file.name)]
+    return folder.matching(_NAMES)
 
 
 def upgrade(folder: Place) -> None:
-    """Gives old shards today's columns, since pandas takes a folder's columns from one file."""
-    for file, _ in read_all(folder, ["key"], set_aside):
-        try:
-            write_parquet(file, read_parquet(file))
-        except DamagedError:
-            set_aside(file)
+    """Rewrites old shards of episodes, since pandas takes a folder's columns from one file."""
+    for file in shards_in(folder):
+        with contextlib.suppress(DamagedError):  # whoever reads it next sets it aside
+            write_parquet(file, sound_rows(read_parquet(file)))
 
 
 def set_aside(file: Place) -> None:

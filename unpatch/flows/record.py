@@ -1,0 +1,61 @@
+"""What a run says of itself in `run.json`: its config, and the packages that did its work."""
+
+import importlib.metadata
+from dataclasses import asdict
+from typing import Any
+
+from unpatch.config import Config
+from unpatch.episode import SIMULATOR_PACKAGES
+from unpatch.flows.bench import Bench
+from unpatch.flows.session import Session, once, recipe_key
+from unpatch.store.artefacts import make_artefact
+from unpatch.store.folder import RunFolder
+
+RECORDED_VERSIONS = ("unpatch", *SIMULATOR_PACKAGES, "torch", "ray", "optuna")
+# These describe the cache, which outlives a config.
+LASTING = ("versions", "earlier_versions", "commits")
+
+
+def description(folder: RunFolder, config: Config, benches: list[Bench]) -> dict[str, Any]:
+    """Its `experiment` is equal for two configs only if they have the same results."""
+    settings = config.model_dump(
+        mode="json", exclude={"workers", "assets", "hung_after", "renderer"}
+    )
+    settings["attacks"] = {
+        bench.label: [
+            attack.config.model_dump(mode="json", exclude_none=True)
+            | (asdict(attack.recipe) if attack.recipe else {})
+            for attack in bench.attacks.values()
+        ]
+        for bench in benches
+    }
+    patches = [
+        attack.pixels is not None and make_artefact({"pixels": attack.pixels}).digest
+        for bench in benches
+        for attack in bench.attacks.values()
+    ]
+    before = folder.record
+    commits = {name: own for bench in benches for name, own in bench.policy.commits.items()}
+    return {
+        "experiment": recipe_key(settings, [bench.rig.key for bench in benches], patches),
+        "config": settings,
+        "given": config.model_dump(mode="json", exclude_unset=True, by_alias=True),
+        "folder": str(folder.path),
+        "views": {bench.label: asdict(bench.rig.view) for bench in benches},
+        "weights": {bench.label: bench.policy.weights for bench in benches},
+        "commits": before.get("commits", {}) | commits,
+        "versions": before.get("versions") or _versions(),
+    }
+
+
+@once
+def record_versions(session: Session) -> None:
+    """Called when there is work to do, so that a folder names only packages that did some."""
+    record, now = session.folder.record, _versions()
+    before = [*record.get("earlier_versions", ()), record.get("versions", now)]
+    earlier = [versions for versions in before if versions != now]
+    session.folder.update_record(versions=now, earlier_versions=earlier)
+
+
+def _versions() -> dict[str, str]:
+    return {name: importlib.metadata.version(name) for name in RECORDED_VERSIONS}
