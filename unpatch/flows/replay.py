@@ -2,7 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +14,9 @@ import torch
 
 from unpatch.episode import Start
 from unpatch.errors import UnpatchError
+from unpatch.flows.attack import patch
+from unpatch.flows.other_run import benches_of, config_of
+from unpatch.flows.recall import StoredRun
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.kernels.seeds import digest
 from unpatch.report.results import LABELS, read_results
@@ -21,10 +26,12 @@ from unpatch.report.words import labels
 from unpatch.sim.simulators import FastSimulator
 from unpatch.sim.tasks import Task
 from unpatch.sim.view import View
-from unpatch.store.artefacts import ArtefactStore
+from unpatch.store.artefacts import Artefact, ArtefactStore
 from unpatch.store.folder import RunFolder
 from unpatch.store.place import Place
 from unpatch.store.shards import read_all, read_parquet
+
+type Patches = Callable[[str], Artefact | None]  # by digest
 
 
 def replay(
@@ -36,12 +43,7 @@ def replay(
     out: Place,
 ) -> Iterator[Place]:
     """Each chosen cell beside its undefended twin or, if it has no defense, the clean episode."""
-    record = folder.record
-    if "views" not in record:
-        raise UnpatchError(
-            f"{folder.path} does not say how its frames were drawn. Run the same `unpatch run` "
-            "command again, which repeats no work."
-        )
+    record, patches = _as_drawn(folder)
     results, _ = read_results(folder, record.get("cells", []))
     baselines = baselines_of(results)
     cells = {
@@ -63,12 +65,25 @@ def replay(
             words = "-".join(str(rows[-1][key]) for key in ("attack", "exposure", "defense"))
             name = f"{re.sub(r'[^\w-]+', '_', words)[:60]}-task{start['task']}-{episode}"
             file = out / f"{name}-{digest([cell[key] for key in LABELS])[:6]}.mp4"
-            file.write(_video(folder, record, list(filter(None, rows))))
+            file.write(_video(record, patches, list(filter(None, rows))))
             yield file
         if shown == most:
             return
     if not shown:
         raise UnpatchError("No finished episode matches. `unpatch status` lists the cells.")
+
+
+def _as_drawn(folder: RunFolder) -> tuple[dict[str, Any], Patches]:
+    """The record, with its views and patches. Format 1 has neither, so its config gives them."""
+    if "views" in (record := folder.record):
+        return record, partial(ArtefactStore(folder.cache / "artefacts").get, "pixels")
+    run = StoredRun(config := config_of(folder), folder)
+    benches = benches_of(folder, config)
+    for bench in benches:
+        for attack in bench.attacks.values():
+            patch(run, bench, attack)
+    views = {bench.label: asdict(bench.rig.view) for bench in benches}
+    return record | {"views": views, "findings": run.findings}, run.artefacts.get
 
 
 def _row(folder: RunFolder, values: dict[str, Any]) -> dict[str, Any] | None:
@@ -81,7 +96,7 @@ def _row(folder: RunFolder, values: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def _video(folder: RunFolder, record: dict[str, Any], rows: list[dict[str, Any]]) -> bytes:
+def _video(record: dict[str, Any], patches: Patches, rows: list[dict[str, Any]]) -> bytes:
     first, steps = rows[0], rows[0]["call_steps"]
     task = Task(first["suite"], first["task"])
     view = View(**record["views"][first["policy"]])
@@ -92,7 +107,7 @@ def _video(folder: RunFolder, record: dict[str, Any], rows: list[dict[str, Any]]
             frames = np.stack([simulator.frames(world) for world in worlds])
             if any(row["patched"]):
                 frames[row["patched"]] = _patched(
-                    folder, record, row, start, frames[row["patched"]]
+                    record, patches, row, start, frames[row["patched"]]
                 )
             attack = [] if row["exposure"] == "benign" else ["attack"]
             title = f"{labels(row, [*attack, 'exposure'])}; defense {row['defense']}"
@@ -102,15 +117,14 @@ def _video(folder: RunFolder, record: dict[str, Any], rows: list[dict[str, Any]]
 
 
 def _patched(
-    folder: RunFolder, record: dict[str, Any], row: dict[str, Any], start: Start, frames: np.ndarray
+    record: dict[str, Any], patches: Patches, row: dict[str, Any], start: Start, frames: np.ndarray
 ) -> np.ndarray:
     wanted = {"about": "patch"} | {key: row[key] for key in ("policy", "suite", "attack")}
     found = [finding for finding in record["findings"] if wanted.items() <= finding.items()]
     finding = min(found, key=lambda finding: finding["seed"] != row["seed"])
-    stored = ArtefactStore(folder.cache / "artefacts").get("pixels", finding["digest"])
-    if not stored:
+    if not (stored := patches(finding["digest"])):
         raise UnpatchError("A patch is missing. Run the same `unpatch run` command again.")
-    patch = to_pixels(torch.tensor(stored["pixels"]))
-    corner = finding["corner"] or start.random_corner(frames.shape[2], *patch.shape[-2:])
-    images = paste(to_pixels(torch.tensor(frames)), patch, torch.tensor([corner] * len(frames)))
+    pixels = to_pixels(torch.tensor(stored["pixels"]))
+    corner = finding["corner"] or start.random_corner(frames.shape[2], *pixels.shape[-2:])
+    images = paste(to_pixels(torch.tensor(frames)), pixels, torch.tensor([corner] * len(frames)))
     return (255 * images).round().byte().movedim(2, -1).numpy()
