@@ -1,7 +1,9 @@
 """What `unpatch attack`, `collect` and `fit` do: the early stages that a config's cells need."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from unpatch.flows.attack import patch
 from unpatch.flows.bench import Bench
@@ -20,16 +22,18 @@ from unpatch.flows.probe import probe, study_probe
 from unpatch.flows.repair import scenery
 from unpatch.flows.session import Session
 
-_ATTACK = (patch,)
-_COLLECT = (frames_from, sae_rollouts, feature_rollouts, probe_rollouts, probe_test_rollouts)
-_FIT = (feature, probe, study_probe, scenery, finetuned)
-_STAGES = {"attack": _ATTACK, "collect": _ATTACK + _COLLECT, "fit": _ATTACK + _COLLECT + _FIT}
+# Each is marked `once`, which is how a plan remembers having asked for it.
+_STAGES: dict[str, tuple[Callable[..., Any], ...]] = {
+    "attack": (patch,),
+    "collect": (frames_from, sae_rollouts, feature_rollouts, probe_rollouts, probe_test_rollouts),
+    "fit": (feature, probe, study_probe, scenery, finetuned),
+}
 
 
 def prepare(session: Session, bench: Bench, until: str) -> None:
     """Plans the cells, and does those of the stages that the plan asked for.
 
-    Each draws in what it needs, so a patch that adapts to a defense has it fitted and tuned.
+    Each draws in what it needs and no more: a probe has its patch optimised, but repair does not.
     """
     planner = Planner(session.config, session.folder)
     evaluation_cells(planner, bench)
