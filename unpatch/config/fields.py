@@ -56,6 +56,7 @@ def exposure_name(value: Any) -> str:
     text = str(value).strip().lower()
     if text in (BENIGN, PERSISTENT):
         return text
+    text = text.removesuffix(".0")  # as an array of floats gives a whole number
     if not text.isdecimal():
         raise ValueError(f"'{value}' is not benign, persistent or a whole number of intervals")
     return str(int(text)) if int(text) else BENIGN

@@ -20,7 +20,9 @@ def overridden(values: dict[str, Any], override: str) -> dict[str, Any]:
         raise UnpatchError(
             f"'{override}' is not an override. Write key=value, as in sae.steps=500."
         )
-    value = plain({names[-1]: parse(text, f"The override '{override}'")}, Path.cwd())[names[-1]]
+    given = parse(text, f"The override '{override}'")
+    in_experiments = folded(names[0]) == "experiments"  # which have names, and take no path
+    value = plain(given, Path.cwd(), names[0] if in_experiments else names[-1])
 
     def changed(node: Any, default: Any, key: str, names: list[str]) -> Any:
         """`node`, which is the value of `key`, with the new value at `names` within it."""
