@@ -146,7 +146,8 @@ class _Study:
         arms = [[self._rows(self._arm(c, name)) for name in exposures] for c in self.candidates]
         if not (self._run(baseline, *arms) and self.complete):
             value = unknown(self.fitted.digest, self.strengths, self.threshold, exposure)
-            return Tuned(None if self.strengths else value, self.threshold or value)
+            threshold = value if self.threshold is None else self.threshold
+            return Tuned(None if self.strengths else value, threshold)
         scored = [
             trial._replace(attacked_success=self._success(*cells))
             for trial, cells in zip(self.trials, arms, strict=True)
