@@ -1,16 +1,14 @@
 """Whether a machine can render, simulate and compute."""
 
-import multiprocessing
-import os
-import shutil
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-from unpatch.actors import installation
+from unpatch.actors import gpus, installation
 from unpatch.errors import UnpatchError
 
 NODE_SECONDS = 180
+# Faults of rendering on a GPU come when several processes draw at once, and only now and then.
+PROCESSES_PER_GPU, FRAMES_ON_A_GPU = 4, 500
 
 
 class Check(NamedTuple):
@@ -27,33 +25,33 @@ def checked(name: str, check: Callable[[], str]) -> Check:
         return Check(name, False, " ".join(str(cause).split()) or type(cause).__name__)
 
 
-def examine_machine() -> Iterator[Check]:
-    """Each in a process of its own, as in a run: a broken driver may crash it."""
-    gpus = int(bool(shutil.which("nvidia-smi")))
-    for name, (check, *arguments) in _checks(gpus).items():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            yield checked(name, process.submit(check, *arguments).result)
-
-
-def examine_cluster() -> Iterator[tuple[str, Check]]:
+def examine_nodes(renderer: str) -> Iterator[tuple[str, Check]]:
+    """Each check has a process of its own, since a broken driver may crash it."""
     import ray
 
-    from unpatch.actors.nodes import alive_nodes
+    from unpatch.actors.nodes import alive_nodes, run_on
 
-    answers = {}
-    for node in alive_nodes():
-        checks = {"installation": (_installation, installation.describe())}
-        checks |= _checks(node.gpus) if node.cores or node.gpus else {}
-        options: Any = {"num_cpus": 0, "max_calls": 1, "max_retries": 0}
-        remote: Any = ray.remote(label_selector={"ray.io/node-id": node.id}, **options)
-        for name, (check, *arguments) in checks.items():
-            answers[node, name] = remote(check).remote(*arguments)
-    for (node, name), answer in answers.items():
-        yield node.name, checked(name, lambda: ray.get(answer, timeout=NODE_SECONDS))  # noqa: B023
+    answers = {
+        (node.name, name): run_on(node, check, *arguments)
+        for node in alive_nodes()
+        for name, (check, *arguments) in _checks(node, renderer).items()
+    }
+    for (node_name, name), answer in answers.items():
+        yield node_name, checked(name, lambda: ray.get(answer, timeout=NODE_SECONDS))  # noqa: B023
 
 
-def _checks(gpus: int) -> dict[str, Any]:
-    return {"assets": (_assets,), "rendering": (_rendering,), "compute": (_compute, gpus)}
+def _checks(node: Any, renderer: str) -> dict[str, Any]:
+    checks: dict[str, Any] = {"installation": (_installation, installation.describe())}
+    if node.cores:
+        checks["assets"] = (_assets,)
+        if renderer == "gpu":
+            for worker in range(PROCESSES_PER_GPU * node.gpus or 1):
+                checks[f"rendering in process {worker + 1}"] = (_rendering, worker)
+        else:
+            checks["rendering"] = (_rendering, None)
+    if node.cores or node.gpus:
+        checks["compute"] = (_compute, node)
+    return checks
 
 
 def _installation(drivers: dict[str, str]) -> str:
@@ -67,9 +65,11 @@ def _assets() -> str:
     return f"LIBERO's own, in {find_assets()}"
 
 
-def _rendering() -> str:
+def _rendering(worker_on_gpu: int | None) -> str:
     from unpatch.sim import gl
 
+    if worker_on_gpu is not None:
+        gl.use_gpu(worker_on_gpu)
     name = gl.renderer_name()
     from unpatch.sim.simulators import FastSimulator
     from unpatch.sim.tasks import SETTLING_ACTION, Task
@@ -78,19 +78,24 @@ def _rendering() -> str:
     simulator = FastSimulator(Task("libero_spatial", 0), View(("agent",), 128, 128))
     world = simulator.reset(0, 0)
     world.step(SETTLING_ACTION)
-    if simulator.frames(world).std() < 10:
+    first = simulator.frames(world)
+    if first.std() < 10:
         raise UnpatchError(f"{name} draws blank frames. Install or update its EGL driver.")
+    for _ in range(0 if worker_on_gpu is None else FRAMES_ON_A_GPU):
+        if (simulator.frames(world) != first).any():
+            raise UnpatchError(f"{name} draws one scene in two ways. Use `renderer: software`.")
     return name
 
 
-def _compute(gpus: int) -> str:
+def _compute(node: Any) -> str:
     import torch
 
-    if gpus > torch.cuda.device_count():
+    gpus.device(node.gpus > 0)
+    if node.gpus > torch.cuda.device_count():
         raise UnpatchError(
-            f"torch {torch.__version__} can use {torch.cuda.device_count()} of {gpus} GPUs, so "
-            "policies would run on the CPU. Install a torch that suits the NVIDIA driver."
+            f"torch sees {torch.cuda.device_count()} of this node's {node.gpus} GPUs. "
+            f"Check --gpus and {gpus.VISIBLE}."
         )
-    cards = range(torch.cuda.device_count())
+    cards = range(node.gpus)
     names = [torch.cuda.get_device_name(n) for n in cards if torch.ones(1, device=n).item()]
-    return f"{len(os.sched_getaffinity(0))} cores, {', '.join(names) or 'no GPU'}"
+    return f"{node.cores} cores, {node.memory / 1e9:.0f} GB free, {', '.join(names) or 'no GPU'}"

@@ -3,16 +3,20 @@
 import contextlib
 import logging
 import os
+import re
 import secrets
 import signal
-import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
+from unpatch import machine
+from unpatch.actors import addresses, gpus
 from unpatch.actors.janitor import marked, private_folder
 from unpatch.errors import UnpatchError
+from unpatch.sim import gl
 
 # Ray reads some of these when it is imported, and keeps its token for the life of the process.
 _ALWAYS = {
@@ -32,59 +36,68 @@ WORKER_ENVIRONMENT = {
     # Keeps glibc from handing tensors' memory back to the system after every operation.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    # Trainers such as verl switch this on, and then every policy would take the first GPU.
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0",
+    # NVIDIA's containers switch this on, which would round float32 unseen by the numeric profile.
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",
+    **gl.ENVIRONMENT,  # also for a policy of the user's that imports MuJoCo
 }
+# What a shell holds for other clusters. Ray's tuning variables, in small letters, still count.
+_FOR_OTHER_CLUSTERS = re.compile(r"RAY_[A-Z_0-9]+|RAY_grpc_enable_http_proxy")
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 OBJECT_STORE_BYTES = 2**31
 HEAD_WAIT_SECONDS = 120
+OPEN_FILES = 65536  # as `ray.init` takes; a head has several sockets for each worker
 
 
 def ray_at(address: str | None, cores: int) -> contextlib.AbstractContextManager[None]:
-    return _joined(address) if address else _private(cores)
+    machine.require_linux()
+    return _private(cores) if address is None else _joined(check_address(address))
 
 
-def check_address(address: str, wait: float = 0.0) -> None:
-    """Refuses at once what Ray would retry for minutes."""
-    if address == "auto":  # Ray's own word for the cluster that this machine is in
-        return _require_token()
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
-        raise UnpatchError(f"--address: '{address}' is not HOST:PORT, as the head printed it.")
+def check_address(address: str) -> str:
+    """Returns it as Ray takes it."""
+    if address.strip() == "auto":  # Ray's own word for the cluster that this machine is in
+        _require_token()
+        return "auto"
+    address = addresses.head_at(address)
     _require_token()
-    deadline = time.monotonic() + wait
-    while True:
-        try:
-            return socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise UnpatchError(f"No cluster answers at {address} ({error}).") from error
-            time.sleep(1)
+    addresses.await_head(address)
+    return address
 
 
 def run_node(
-    head: str | None, host: str, port: int, cores: int, gpus: int | None, up: Callable[[str], None]
+    head: str | None,
+    host: str | None,
+    port: int,
+    cores: int | None,
+    gpu_count: int | None,
+    up: Callable[[str], None],
 ) -> None:
     """Is a node, or the head if given no `head`, until it is stopped."""
-    if head:
-        check_address(head, HEAD_WAIT_SECONDS)
+    machine.require_linux()
+    head = None if head is None else addresses.head_at(head, "--join")
     _require_token()
-    environment = _environment_for(host)
-    with mock.patch.dict(os.environ, environment), private_folder() as folder, _starting(folder):
+    facing = addresses.await_head(head, HEAD_WAIT_SECONDS) if head else addresses.LOOPBACK
+    own = addresses.own_address(host) if host else facing
+    addresses.check_free(own, 0 if head else port)
+    _raise_open_files()
+    environment = _environment_for(f"{own}:{port}")
+    with mock.patch.dict(os.environ, environment), _folder() as folder, _starting(folder):
         from ray._private.node import Node
         from ray._private.parameter import RayParams
 
         place = {"gcs_address": head} if head else {"gcs_server_port": port or None}
-        parameters = RayParams(
-            **place,
-            node_ip_address=socket.gethostbyname(host),
-            num_cpus=cores,
-            num_gpus=gpus,
-            object_store_memory=OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            dashboard_agent_listen_port=0,
-            temp_dir=folder,
-        )
         on_sigterm = signal.getsignal(signal.SIGTERM)
-        with _explaining_refusal(head):
+        with _explaining_failure(folder), _explaining_refusal(head):
+            parameters = RayParams(
+                **place,
+                **_resources(machine.cores() if cores is None else cores, gpu_count),
+                node_ip_address=own,
+                include_dashboard=False,
+                dashboard_agent_listen_port=0,
+                temp_dir=folder,
+            )
             node = Node(parameters, head=not head)
         try:
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray's waits 30 s for a head that is gone
@@ -99,32 +112,74 @@ def run_node(
 @contextlib.contextmanager
 def _private(cores: int) -> Iterator[None]:
     """A Ray for this run alone, which listens and connects on loopback only."""
-    environment = _ALWAYS | _PRIVATE_TOKEN | _LOOPBACK
-    with mock.patch.dict(os.environ, environment), private_folder() as folder, _connection():
-        import ray
-        from ray._private import ray_constants
+    with mock.patch.dict(os.environ):
+        for name in filter(_FOR_OTHER_CLUSTERS.fullmatch, list(os.environ)):
+            del os.environ[name]
+        os.environ.update(_ALWAYS | _PRIVATE_TOKEN | _LOOPBACK)
+        with _folder() as folder, _connection():
+            import ray
+            from ray._private import ray_constants
 
-        with _starting(folder), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-            ray.init(
-                address="local",
-                num_cpus=cores,
-                object_store_memory=OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                _temp_dir=folder,
-                **_QUIET,  # type: ignore[arg-type]
-            )
-        yield
+            with (
+                _starting(folder),
+                _explaining_failure(folder),
+                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            ):
+                resources = _resources(cores, None)
+                ray.init(
+                    address="local",
+                    _memory=resources.pop("memory"),
+                    **resources,
+                    include_dashboard=False,
+                    _temp_dir=folder,
+                    **_QUIET,  # type: ignore[arg-type]
+                )
+            yield
 
 
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
-    with mock.patch.dict(os.environ, _environment_for(address.rpartition(":")[0])), _connection():
+    with mock.patch.dict(os.environ, _environment_for(address)), _connection():
         import ray
 
+        if "://" in os.environ.get("RAY_ADDRESS", ""):  # meant for `ray job` or Ray Client
+            del os.environ["RAY_ADDRESS"]
         # A node of unpatch's has these already, and the others are told.
         with _explaining_refusal(address):
             ray.init(address, runtime_env={"env_vars": WORKER_ENVIRONMENT}, **_QUIET)  # type: ignore[arg-type]
         yield
+
+
+def _resources(cores: int, gpu_count: int | None) -> dict[str, Any]:
+    """Ray itself sees no limit of SLURM's, and takes a broken or hidden GPU for none or for one."""
+    if gpu_count is None:
+        gpus.installed()
+        gpu_count = 0 if gpus.are_hidden() else None
+    memory = machine.memory()
+    store = min(OBJECT_STORE_BYTES, memory // 4)
+    return {
+        "num_cpus": cores,
+        "num_gpus": gpu_count,
+        "memory": memory - store,
+        "object_store_memory": store,
+    }
+
+
+def _raise_open_files() -> None:
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
+
+
+@contextlib.contextmanager
+def _folder() -> Iterator[str]:
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = stack.enter_context(private_folder())
+        except OSError as error:
+            raise _cannot_start(str(error)) from error
+        yield folder
 
 
 @contextlib.contextmanager
@@ -159,21 +214,42 @@ def _starting(folder: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _explaining_failure(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except UnpatchError:
+        raise
+    except Exception as error:  # Ray raises all kinds, and plain ones too
+        logs = Path(folder).glob("session_latest/logs/*.err")
+        said = [line for log in logs for line in log.read_text(errors="replace").splitlines()[:1]]
+        raise _cannot_start(" ".join([str(error).strip(), *said])) from error
+
+
+def _cannot_start(why: str) -> UnpatchError:
+    return UnpatchError(
+        f"Ray cannot start on this machine: {why}\nIt needs a few gigabytes of memory, room in "
+        "/tmp, a loopback interface, and limits on processes and open files (`ulimit -u -n`) in "
+        "the thousands."
+    )
+
+
+@contextlib.contextmanager
 def _explaining_refusal(address: str | None) -> Iterator[None]:
     from ray.exceptions import AuthenticationError
 
     try:
         yield
     except (AuthenticationError, ConnectionError, RuntimeError) as error:
+        if not address:
+            raise
         raise UnpatchError(
-            f"Ray at {address or 'this node'} refused: {str(error).strip()}\nEvery node and the "
-            "driver need the same token, and the driver must run on one of the nodes."
+            f"Cannot join Ray at {address}: {str(error).strip()}\nEvery node and the driver need "
+            "the same token, Python and Ray, and the driver must run on one of the nodes."
         ) from error
 
 
-def _environment_for(host: str) -> dict[str, str]:
-    on_loopback = host and socket.gethostbyname(host).startswith("127.")
-    return _ALWAYS | (_LOOPBACK if on_loopback else {})
+def _environment_for(address: str) -> dict[str, str]:
+    return _ALWAYS | (_LOOPBACK if address != "auto" and addresses.is_loopback(address) else {})
 
 
 def _require_token() -> None:

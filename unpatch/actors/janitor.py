@@ -28,13 +28,13 @@ def private_folder() -> Iterator[str]:
     # In its own session, out of reach of Ctrl-C.
     command = [sys.executable, "-P", __file__, folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
-        yield folder
+        yield f"{folder}/ray"  # Ray opens its own folder to every user
 
 
 def _clear_up(folder: str) -> None:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get(MARK) == folder:
+            if process.environ().get(MARK, "").startswith(f"{folder}/"):
                 process.kill()
     shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,6 +1,8 @@
 """Which actors belong on which nodes."""
 
+import asyncio
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +15,12 @@ from unpatch.errors import UnpatchError
 from unpatch.policies.spec import PolicySpec
 
 SIMULATORS_PER_CPU_POLICY = 4
-BYTES_PER_SCENE = 1.7e9  # nearly all textures
+BYTES_PER_SIMULATOR, BYTES_PER_SCENE = 2e9, 1.7e9  # nearly all textures; a simulator has one
+BYTES_PER_PARAMETER = 5  # on a CPU: float32, and room to work
+BYTES_BESIDE_A_GPU = 4e9  # for CUDA's libraries, and a checkpoint on its way
 LARGE_MODEL = 20_000_000  # parameters
+SILENT_SECONDS = 20.0  # that a run waits before it says what for
+LEAST_WAIT_SECONDS = 120.0  # before it gives up
 
 
 class Node(NamedTuple):
@@ -24,9 +30,10 @@ class Node(NamedTuple):
     gpus: int
     memory: float
 
-    @property
-    def scenes_per_simulator(self) -> int:
-        return max(1, min(SCENES_KEPT, int(self.memory / self.cores / BYTES_PER_SCENE)))
+
+class Room(NamedTuple):
+    simulators: int
+    scenes: int  # that each keeps loaded
 
 
 class Slot(NamedTuple):
@@ -53,9 +60,25 @@ def start_on(node: Node, host: type, **resources: float) -> Any:
     return remote(host).remote()
 
 
-def simulator_slots(nodes: Sequence[Node]) -> list[Slot]:
+def run_on(node: Node, function: Callable[..., Any], *arguments: Any) -> Any:
+    options: Any = {"num_cpus": 0, "max_calls": 1, "max_retries": 0}
+    remote: Any = ray.remote(label_selector={"ray.io/node-id": node.id}, **options)
+    return remote(function).remote(*arguments)
+
+
+def room_on(node: Node, spec: PolicySpec, on_gpus: bool) -> Room:
+    """For simulators, in the memory that the node's policies leave."""
+    policies = sum(not slot.spare for slot in policy_slots([node], spec, on_gpus))
+    each = BYTES_BESIDE_A_GPU if on_gpus else BYTES_PER_PARAMETER * spec.parameters
+    left = node.memory - policies * each
+    simulators = max(1, min(node.cores, int(left / BYTES_PER_SIMULATOR)))
+    scenes = max(1, min(SCENES_KEPT, int(left / simulators / BYTES_PER_SCENE)))
+    return Room(min(node.cores, simulators), scenes)
+
+
+def simulator_slots(nodes: Sequence[Node], count_on: Callable[[Node], int]) -> list[Slot]:
     """In an order that spreads the first few over all nodes."""
-    slots = (Slot(node, number) for node in nodes for number in range(node.cores))
+    slots = (Slot(node, number) for node in nodes for number in range(count_on(node)))
     return sorted(slots, key=lambda slot: slot.number)
 
 
@@ -68,26 +91,72 @@ def policy_slots(nodes: Sequence[Node], spec: PolicySpec, on_gpus: bool) -> list
             most, serving = node.cores, math.ceil(node.cores / SIMULATORS_PER_CPU_POLICY)
         else:
             # It is the bottleneck, and runs on one thread: a copy for each core, as memory allows.
-            most = serving = min(node.cores, max(1, int(0.8 * node.memory / (4 * spec.parameters))))
+            pair = BYTES_PER_PARAMETER * spec.parameters + BYTES_PER_SIMULATOR
+            most = serving = min(node.cores, max(1, int(node.memory / pair)))
         slots += [Slot(node, number, number >= serving) for number in range(most)]
     return slots
+
+
+class Wait:
+    """For something that the cluster must provide. It is told to the user, and has an end."""
+
+    def __init__(self, what: str, hung_after: float, tell: Callable[[str], None]) -> None:
+        self.what, self._tell = what, tell
+        self._patience = max(hung_after, LEAST_WAIT_SECONDS)
+        self._since, self._told = time.monotonic(), False
+
+    def check(self) -> None:
+        waited = time.monotonic() - self._since
+        if waited > self._patience:
+            raise UnpatchError(
+                f"Gave up after waiting {self._patience:g} s for {self.what}. The same command "
+                "resumes the run, and a larger `hung_after` waits longer."
+            )
+        if waited > SILENT_SECONDS and not self._told:
+            self._told = True
+            self._tell(f"Waiting for {self.what}.")
 
 
 class Roster:
     """The nodes that can play one role. A node on which its actors do not start is left out."""
 
-    def __init__(self, role: str, tell: Callable[[str], None]) -> None:
-        self._role, self._tell = role, tell
+    def __init__(self, role: str, hung_after: float, tell: Callable[[str], None]) -> None:
+        self._role, self._hung_after, self._tell = role, hung_after, tell
         self._failures: Counter[Node] = Counter()
+        self._full: set[Node] = set()  # where other jobs hold all but the slots that were placed
+        self._placed: set[Slot] = set()
+        self._alive: Sequence[Node] = ()
         self._complaint = ""
+        self._told: set[str] = set()
 
     def usable(
         self, nodes: Sequence[Node], slots_on: Callable[[list[Node]], list[Slot]]
     ) -> list[Slot]:
-        slots = slots_on([node for node in nodes if self._failures[node] < ATTEMPTS])
-        if not slots and any(self._failures[node] >= ATTEMPTS for node in nodes):
+        self._alive = nodes
+        sound = [node for node in nodes if self._failures[node] < ATTEMPTS]
+        slots = [s for s in slots_on(sound) if s.node not in self._full or s in self._placed]
+        if not slots and (len(sound) < len(nodes) or self._full.intersection(nodes)):
             raise UnpatchError(self._complaint)
         return slots
+
+    async def placed(self, slot: Slot, actor: Any, needs: str) -> bool:
+        """Whether Ray starts the actor. It would wait for ever for what another job holds."""
+        what = f"{needs} on {slot.node.name} that no other job holds, to start a {self._role}"
+        wait = Wait(what, self._hung_after, self.tell_once)
+        ready = asyncio.ensure_future(actor.__ray_ready__.remote())
+        try:
+            while not (await asyncio.wait([ready], timeout=1))[0]:
+                if slot.node not in self._alive:
+                    return False
+                wait.check()
+        except UnpatchError as error:
+            self._full.add(slot.node)
+            self._placed.discard(slot)
+            self._complaint = str(error)
+            return False
+        ready.result()
+        self._placed.add(slot)
+        return True
 
     def started(self, node: Node) -> None:
         self._failures[node] = 0
@@ -100,7 +169,14 @@ class Roster:
             if len(alive_nodes()) > 1:
                 self._tell(f"{self._complaint} Going on without that node.")
 
+    def tell_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self._tell(text)
 
-def users_fault(error: Exception) -> UnpatchError | None:
-    cause = error.cause if isinstance(error, RayTaskError) else None
-    return cause if isinstance(cause, UnpatchError) else None
+
+def users_fault(error: BaseException) -> UnpatchError | None:
+    """A policy's error is wrapped once more by the simulator that asked it."""
+    while isinstance(error, RayTaskError):
+        error = error.cause
+    return error if isinstance(error, UnpatchError) else None

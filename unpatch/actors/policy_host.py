@@ -11,12 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from unpatch.actors import installation
+from unpatch.actors import gpus, installation
 from unpatch.actors.shipping import Copies
+from unpatch.actors.training import State, copied, pieces
 from unpatch.episode import Call, Reply
 from unpatch.errors import UnpatchError
 from unpatch.policies.catalog import load
 from unpatch.policies.spec import PolicySpec
+
+SMALLER_POLICY = (
+    "Lower `policy.batch_size` or `policy.per_gpu`, or set `policy.precision: bfloat16`. "
+    "docs/vlas.md says what each job needs."
+)
+SMALLER_FIT = "Lower `sae.batch` or `policy.per_gpu`, or set `policy.precision: bfloat16`."
 
 
 class PolicyHost:
@@ -24,6 +31,7 @@ class PolicyHost:
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[Call, asyncio.Future[Reply]]] = deque()
+        self._states: dict[str, State] = {}  # of training runs, by name
         self._turn = asyncio.Lock()
         self._model_thread = ThreadPoolExecutor(1)  # so that calls queue up during a forward pass
         self._its_clock = time.pthread_getcpuclockid(
@@ -33,8 +41,8 @@ class PolicyHost:
     async def lacking(self, hashes: dict[Path, str], drivers: dict[str, str]) -> list[Path]:
         """Which of the policy's files this node must be sent."""
         installation.check_against(drivers)
-        self._copies = Copies(hashes)
-        return self._copies.lacking()
+        self._copies = await self._in_model_thread(Copies, hashes)
+        return await self._in_model_thread(self._copies.lacking)
 
     async def receive(self, path: Path, offset: int, piece: bytes) -> None:
         self._copies.write(path, offset, piece)
@@ -45,6 +53,9 @@ class PolicyHost:
 
     async def add_artefact(self, digest: str, arrays: dict[str, np.ndarray]) -> None:
         await self._in_model_thread(self._inference.add_artefact, digest, arrays)
+
+    async def forget(self, keys: list[str]) -> None:
+        await self._in_model_thread(self._inference.forget, keys)
 
     async def check(self) -> None:
         """Returns only if the model's thread is alive and its device still works."""
@@ -65,19 +76,46 @@ class PolicyHost:
         return await asyncio.gather(*replies)
 
     async def compute(
-        self, member: tuple[int, int, str], function: Callable[..., Any], *arguments: Any
+        self,
+        member: tuple[int, int, str],
+        training: str | None,
+        function: Callable[..., Any],
+        *arguments: Any,
     ) -> Any:
-        """Runs `function(policy, device, *arguments)` where the model and its GPU are."""
+        """Runs `function(policy, device, *arguments)` where the model and its GPU are.
+
+        In a `training` run it takes the state first, and returns the next one with its result.
+        """
+        import torch
+
         from unpatch.kernels import team
 
         policy, device = self._inference.policy, self._inference.device
 
         def work() -> Any:
-            with team.joined(*member, device):
-                result = function(policy, device, *arguments)
-            return None if member[0] else result  # all members have the same
+            with team.joined(*member, device), gpus.explaining_memory("while fitting", SMALLER_FIT):
+                if not training:
+                    return function(policy, device, *arguments)
+                state, result = function(policy, device, self._states.pop(training, {}), *arguments)
+            # In the layout of a saved state, so that a resumed run rounds as an unbroken one.
+            self._states[training] = {k: np.asarray(a, order="C") for k, a in state.items()}
+            return result
 
-        return await self._in_model_thread(work)
+        result = await self._in_model_thread(work)
+        await self._in_model_thread(torch.cuda.empty_cache)  # for those that share the GPU
+        return None if member[0] else result  # all members have the same
+
+    async def hold_state(self, training: str, piece: State) -> None:
+        self._states.setdefault(training, {}).update(copied(piece))
+
+    async def state_pieces(self, training: str) -> list[list[str]]:
+        return list(pieces(self._states[training]))
+
+    async def state(self, training: str, names: list[str]) -> State:
+        return {name: self._states[training][name] for name in names}
+
+    async def drop_state(self, training: str) -> None:
+        self._states.pop(training, None)
 
     async def _answer_one_batch(self) -> None:
         size = min(len(self._waiting), self._inference.batch_size)
@@ -99,7 +137,7 @@ class PolicyHost:
         if self._copies.lacking():
             raise UnpatchError("The policy's files have changed since the run began.")
         spec = self._copies.relocated(spec)
-        device = "cuda" if has_gpu and torch.cuda.is_available() else "cpu"
+        device = gpus.device(has_gpu)
         torch.set_num_threads(1)  # on any machine, since the count changes how sums round
         torch.backends.cudnn.deterministic = True
         on_cpu = device == "cpu"
@@ -120,4 +158,5 @@ class PolicyHost:
         return inference.batch_size, profile + "; compiled" * compiled
 
     async def _in_model_thread[T](self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._model_thread.submit(function, *arguments))
+        with gpus.explaining_memory("for the policy", SMALLER_POLICY):
+            return await asyncio.wrap_future(self._model_thread.submit(function, *arguments))

@@ -12,6 +12,7 @@ import numpy as np
 
 from unpatch.actors.backlog import Backlog
 from unpatch.actors.schedule import Crash
+from unpatch.actors.training import Training
 from unpatch.episode import Episode, Outcome
 from unpatch.policies.spec import PolicySpec
 
@@ -59,7 +60,25 @@ class Pool:
         self, spec: PolicySpec, function: Callable[..., Any], *arguments: Any, members: int = 1
     ) -> Any:
         """`function(policy, device, *arguments)`, run beside the model on up to `members` GPUs."""
-        return self._call("compute", spec, function, arguments, members)
+        return self._call("compute", spec, function, arguments, members, None)
+
+    def train(
+        self,
+        spec: PolicySpec,
+        training: Training,
+        function: Callable[..., Any],
+        *arguments: Any,
+        members: int = 1,
+    ) -> Any:
+        """One part: `function(policy, device, state, *arguments)` returns the next state and this.
+
+        The state stays with the model until `finish`, and `training` has a copy.
+        """
+        return self._call("compute", spec, function, arguments, members, training)
+
+    def finish(self, training: Training) -> None:
+        self.check()
+        training.release()
 
     def stop(self) -> None:
         """Fails every call, at once."""

@@ -24,6 +24,7 @@ class Schedule:
 
     def __init__(self) -> None:
         self.workers, self.remaining = 1, 0
+        self.one_at_a_time = False  # for a server whose connections share one state
         self._waves: deque[dict[Task, deque[Episode]]] = deque()
         self._flying: dict[Hashable, dict[str, Episode]] = {}
         self._suspects: deque[Episode] = deque()
@@ -39,7 +40,11 @@ class Schedule:
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self._waves or self._suspects)
+        return bool(self._waves or self._suspects) and not self._is_taken
+
+    @property
+    def _is_taken(self) -> bool:
+        return self.one_at_a_time and any(self._flying.values())
 
     def flying(self, worker: Hashable) -> list[str]:
         return list(self._flying.get(worker, ()))
@@ -52,12 +57,14 @@ class Schedule:
         most_scenes: int = SCENES_KEPT,
     ) -> list[Episode]:
         """New episodes for a worker. `loaded` lists its scenes, the latest last."""
+        if self._is_taken:
+            return []
         flying = self._flying.setdefault(worker, {})
         if self._suspects or any(self._is_suspect(key) for key in flying):
             # An episode that has crashed twice runs alone, so that it takes no others with it.
             taken = [] if flying else [self._suspects.popleft()]
         else:
-            fair_share = math.ceil(self.remaining / self.workers)
+            fair_share = 1 if self.one_at_a_time else math.ceil(self.remaining / self.workers)
             taken, loaded = [], list(loaded)
             while self._waves and len(flying) + len(taken) < min(capacity, fair_share):
                 task = self._next_task(loaded)

@@ -7,39 +7,49 @@ import os
 import time
 import traceback
 from collections import deque
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
+from ray.exceptions import GetTimeoutError
 
 from unpatch.actors import installation
 from unpatch.actors.schedule import SCENES_KEPT, Crash
 from unpatch.episode import Call, Episode, Outcome, Reply
-from unpatch.rollout.loop import Rollout, rollout
+from unpatch.errors import UnpatchError
 from unpatch.sim import gl
 from unpatch.sim.assets import FOLDER_VARIABLE
-from unpatch.sim.libero import import_libero
-from unpatch.sim.simulators import SIMULATORS, Simulator
 
 REPORT_EVERY_SECONDS = 2.0
+type Steps = Generator[Call, Reply, Outcome]
 
 
 class _Flight(NamedTuple):
     episode: Episode
-    steps: Rollout
+    steps: Steps
 
 
 class SimulatorHost:
+    """Imports MuJoCo late: the driver imports this class, and its shell may not suit MuJoCo."""
+
     def __init__(self) -> None:
-        self._simulators: dict[Any, Simulator] = {}  # the one used longest ago comes first
+        self._simulators: dict[Any, Any] = {}  # the one used longest ago comes first
         self._scenes_kept = SCENES_KEPT
         self._flying: dict[str, Episode] = {}
         self._asking: list[tuple[_Flight, Call]] = []
-        self._waiting: deque[tuple[ray.ObjectRef, tuple[_Flight, ...]]] = deque()
+        self._waiting: deque[tuple[ray.ObjectRef, list[tuple[_Flight, Call]]]] = deque()
+        self._policy: Any = None
         self._ended: list[Outcome | Crash] = []
 
     def prepare(
-        self, number: int, of: int, scenes: int, assets: Path | None, drivers: dict[str, str]
+        self,
+        number: int,
+        of: int,
+        scenes: int,
+        renderer: str,
+        assets: Path | None,
+        drivers: dict[str, str],
     ) -> str:
         """It is one of so many on its node. Returns this half of the numeric profile."""
         installation.check_against(drivers)
@@ -51,25 +61,36 @@ class SimulatorHost:
                     os.sched_setaffinity(int(thread.name), {cores[number % len(cores)]})
         if assets and assets.is_dir():  # else this node finds its own
             os.environ[FOLDER_VARIABLE] = str(assets)
+        if renderer == "gpu":
+            gl.use_gpu(number)
+        name = gl.renderer_name()
+        from unpatch.sim.libero import import_libero
+
         import_libero()
         gc.freeze()  # so that freeing a scene need not search all that was imported
-        return gl.renderer_name()
+        return name
 
-    def advance(self, policy: Any, group: int, new: list[Episode]) -> list[Outcome | Crash]:
+    def advance(self, policy: Any, group: int, new: list[Episode]) -> list[Outcome | Crash] | None:
         """Takes on new episodes, and runs until some end or it is time to show a sign of life.
 
-        The policy is asked about `group` episodes at once.
+        The policy is asked about `group` episodes at once. None means that it has not answered.
         """
-        self._policy, self._group = policy, group
+        moved, self._policy, self._group = policy != self._policy, policy, group
+        if moved:
+            self._waiting = deque(self._sent(asked) for _, asked in self._waiting)
         for episode in new:
             self._flying[episode.key] = episode
             self._resume(_Flight(episode, self._rollout(episode)), None)
-        deadline = time.monotonic() + REPORT_EVERY_SECONDS
+        deadline, answered = time.monotonic() + REPORT_EVERY_SECONDS, False
         while self._flying and not self._ended and time.monotonic() < deadline:
             if not self._waiting:
                 self._ask()
-            replies, flights = self._waiting.popleft()
-            for flight, reply in zip(flights, ray.get(replies), strict=True):
+            try:
+                replies = ray.get(self._waiting[0][0], timeout=REPORT_EVERY_SECONDS)
+            except GetTimeoutError:
+                return [] if answered else None
+            answered, (_, asked) = True, self._waiting.popleft()
+            for (flight, _), reply in zip(asked, replies, strict=True):
                 self._resume(flight, reply)
         ended, self._ended = self._ended, []
         return ended
@@ -79,21 +100,28 @@ class SimulatorHost:
             self._asking.append((flight, flight.steps.send(reply) if reply else next(flight.steps)))
         except StopIteration as end:
             self._end(end.value.packed())
-        except Exception:
+        except Exception as error:
+            if isinstance(error, UnpatchError) or gl.spoils_frames(error):
+                raise  # the first ends the run, and the second this process
             self._end(Crash(flight.episode.key, traceback.format_exc()))
         if len(self._asking) >= self._group:
             self._ask()
 
     def _ask(self) -> None:
-        flights, calls = zip(*self._asking, strict=True)
-        self._waiting.append((self._policy.answer.remote(list(calls)), flights))
+        self._waiting.append(self._sent(self._asking))
         self._asking = []
+
+    def _sent(self, asked: list[tuple[_Flight, Call]]) -> tuple[ray.ObjectRef, list]:
+        return self._policy.answer.remote([call for _, call in asked]), asked
 
     def _end(self, result: Outcome | Crash) -> None:
         del self._flying[result.key]
         self._ended.append(result)
 
-    def _rollout(self, episode: Episode) -> Rollout:
+    def _rollout(self, episode: Episode) -> Steps:
+        from unpatch.rollout.loop import rollout
+        from unpatch.sim.simulators import SIMULATORS
+
         name = _simulator_name(episode)
         if name not in self._simulators:
             self._make_room()

@@ -1,25 +1,31 @@
 """Commands that check and prepare machines, and join them into a cluster."""
 
 import contextlib
-import os
 from pathlib import Path
+from typing import Literal
 
 from unpatch.cli.app import Index, Port, app, load
 from unpatch.errors import UnpatchError
 
 
 @app.command(sort_key=10)
-def doctor(*, address: str | None = None, out: str | None = None) -> None:
+def doctor(
+    *,
+    address: str | None = None,
+    out: str | None = None,
+    renderer: Literal["software", "gpu"] = "software",
+) -> None:
     """Check assets, rendering, GPUs and storage, and say how to mend what fails.
 
     Args:
         address: HOST:PORT of a cluster's head, to check every node.
         out: A run folder, to check that it can be written.
+        renderer: As in a config. `gpu` draws on each GPU in several processes at once.
     """
     from unpatch.flows.doctor import doctor
 
     failures = 0
-    for where, check in doctor(address, out):
+    for where, check in doctor(address, out, renderer):
         print(
             f"{'ok  ' if check.passed else 'FAIL'} {where}, {check.name}: {check.text}", flush=True
         )
@@ -46,7 +52,7 @@ def fetch(config: Path, /, *overrides: str) -> None:
 def node(
     *,
     join: str | None = None,
-    host: str = "127.0.0.1",
+    host: str | None = None,
     port: Port = 6379,
     cores: Index | None = None,
     gpus: Index | None = None,
@@ -55,13 +61,13 @@ def node(
 
     Args:
         join: HOST:PORT of the head. Without it, this node is the head.
-        host: This machine's name or address, as the other nodes reach it.
+        host: This machine's name or address, as the other nodes reach it. Without it, a head
+            keeps to loopback, and another node takes the address that faces the head.
         port: The head's own. 0 takes a free one.
         cores: For simulators. All that this process may use, unless given.
         gpus: All that it may use, unless given.
     """
     from unpatch.actors.cluster import run_node
 
-    cores = len(os.sched_getaffinity(0)) if cores is None else cores
     with contextlib.suppress(KeyboardInterrupt):  # which is how it is meant to end
         run_node(join, host, port, cores, gpus, lambda address: print(address, flush=True))

@@ -5,8 +5,9 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from unpatch.actors.checkup import Check, checked, examine_cluster, examine_machine
-from unpatch.actors.cluster import check_address, ray_at
+from unpatch import machine
+from unpatch.actors.checkup import Check, checked, examine_nodes
+from unpatch.actors.cluster import ray_at
 from unpatch.config import Config
 from unpatch.flows.bench import resolve
 from unpatch.sim.assets import find_assets
@@ -14,16 +15,13 @@ from unpatch.store.files import UNFINISHED
 from unpatch.store.folder import RunFolder
 
 
-def doctor(address: str | None, out: str | None) -> Iterator[tuple[str, Check]]:
-    """Each check, and where it was made."""
+def doctor(address: str | None, out: str | None, renderer: str) -> Iterator[tuple[str, Check]]:
+    """Each check, and where it was made. They run in Ray's workers, as a run's work does."""
     if out:
         yield "driver", checked("storage", lambda: _storage(out))
-    if not address:
-        yield from (("this machine", check) for check in examine_machine())
-        return
-    check_address(address)
-    with ray_at(address, 0):
-        yield from examine_cluster()
+    with ray_at(address, machine.cores()):
+        for node, check in examine_nodes(renderer):
+            yield node if address else "this machine", check
 
 
 def fetch(config: Config) -> Iterator[str]:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from unpatch.actors import gpus
+from unpatch.actors.training import Training
 from unpatch.attacks.recipe import Recipe, State
 from unpatch.flows.bench import Bench
 from unpatch.flows.runner import Runner
@@ -26,23 +28,37 @@ def train_in_parts(
 ) -> State:
     """Calls `train(policy, device, *given, state, until)`, on several GPUs if the run is long."""
     saved = runner.store.get(f"{job.kind}-progress", job.key)
-    state, updates = dict(saved.arrays) if saved else {}, 1
+    training, updates = Training(dict(saved.arrays) if saved else {}), 1
     members = batch if job.amount * batch >= IMAGES_WORTH_A_TEAM else 1
     while True:
-        until = min(job.amount, int(state.get("update", 0)) + updates)
-        arguments = (train, *given, state, until)
-        state, took = runner.pool.compute(bench.policy, _timed, *arguments, members=members)
+        until = min(job.amount, int(training.state.get("update", 0)) + updates)
+        arguments = (job.stage, batch, until, train, *given)
+        took = runner.pool.train(bench.policy, training, _part, *arguments, members=members)
         if until == job.amount:
-            return state
-        runner.store.put(f"{job.kind}-progress", job.key, state)
+            runner.pool.finish(training)
+            return training.state
+        runner.store.put(f"{job.kind}-progress", job.key, training.state)
         runner.reached(until)
-        seconds = PART_SECONDS + sum(array.nbytes for array in state.values()) / BYTES_PER_SECOND
+        size = sum(array.nbytes for array in training.state.values())
+        seconds = PART_SECONDS + size / BYTES_PER_SECOND
         updates = math.ceil(min(updates * seconds / took, job.amount / FEWEST_PARTS))
 
 
-def _timed(
-    policy: Any, device: str, train: Callable[..., State], *given: Any
+def _part(
+    policy: Any,
+    device: str,
+    state: State,
+    stage: str,
+    batch: int,
+    until: int,
+    train: Callable[..., State],
+    *given: Any,
 ) -> tuple[State, float]:
     """Timed where it runs, since the wait for a free policy says nothing about its pace."""
     started = time.monotonic()
-    return train(policy, device, *given), time.monotonic() - started
+    remedy = (
+        f"Lower its `batch`, which is {batch}, or set `policy.precision: bfloat16`. "
+        "docs/vlas.md says what each job needs."
+    )
+    with gpus.explaining_memory(f"in the stage '{stage}'", remedy):
+        return train(policy, device, *given, state, until), time.monotonic() - started

@@ -127,8 +127,8 @@ def chosen_device(devices: list[Device], gpu: int | None) -> Device:
 def _keep_mesa_plain() -> None:
     """Takes back settings that guides to other simulators advise, and that hide or alter Mesa."""
     os.environ["GALLIUM_DRIVER"] = "llvmpipe"
-    for name in ("MESA_GL_VERSION_OVERRIDE", "MESA_LOADER_DRIVER_OVERRIDE"):
-        os.environ.pop(name, None)
+    for name in ("GL_VERSION", "GLSL_VERSION", "LOADER_DRIVER"):
+        os.environ.pop(f"MESA_{name}_OVERRIDE", None)
     if "mesa" not in os.environ.get(_VENDORS, ""):
         os.environ.pop(_VENDORS, None)
 

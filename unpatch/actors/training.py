@@ -1,0 +1,62 @@
+"""A training run's state, which stays in the policy actors from one part to the next."""
+
+import asyncio
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from unpatch.actors.shipping import BYTES_PER_PIECE
+
+type State = dict[str, np.ndarray]
+
+
+class Training:
+    """The driver's copy, for saving and for actors that join in.
+
+    It travels in pieces, since an encoder's weights and moments outgrow Ray's object store.
+    """
+
+    def __init__(self, state: State) -> None:
+        self.state, self.name = state, uuid.uuid4().hex
+        self.holders: set[Any] = set()
+
+    async def hand_to(self, actors: Sequence[Any], patience: float) -> None:
+        import ray  # not before its variables are set
+
+        self.release(keep=actors)
+        newcomers = [actor for actor in actors if actor not in self.holders]
+        for names in pieces(self.state) if newcomers else ():
+            piece = ray.put({name: self.state[name] for name in names})  # once for the whole node
+            sending = (actor.hold_state.remote(self.name, piece) for actor in newcomers)
+            await asyncio.wait_for(asyncio.gather(*sending), patience)
+        self.holders = set(actors)
+
+    async def fetch_from(self, actor: Any, patience: float) -> None:
+        state: State = {}
+        for names in await asyncio.wait_for(actor.state_pieces.remote(self.name), patience):
+            state |= copied(await asyncio.wait_for(actor.state.remote(self.name, names), patience))
+        self.state = state
+
+    def release(self, keep: Sequence[Any] = ()) -> None:
+        for actor in self.holders.difference(keep):
+            actor.drop_state.remote(self.name).future()  # which takes the error of a dead one
+        self.holders.intersection_update(keep)
+
+
+def pieces(state: Mapping[str, np.ndarray]) -> Iterator[list[str]]:
+    names, size = [], 0
+    for name, array in state.items():
+        names.append(name)
+        size += array.nbytes
+        if size >= BYTES_PER_PIECE:
+            yield names
+            names, size = [], 0
+    if names:
+        yield names
+
+
+def copied(piece: Mapping[str, np.ndarray]) -> State:
+    """Arrays that Ray delivers lie in its object store, and keep their place there."""
+    return {name: np.array(array) for name, array in piece.items()}
