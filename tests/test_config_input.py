@@ -206,3 +206,17 @@ def test_a_url_or_a_hub_name_is_kept_only_where_it_can_be_read(tmp_path, monkeyp
 def test_an_experiment_may_have_the_name_of_a_key_that_takes_a_path():
     config = load_config({"experiments": {"frames": {}}}, ["experiments.file={seed: 1}"])
     assert [(part.name, part.seeds) for part in config.parts] == [("frames", None), ("file", (1,))]
+
+
+def test_a_line_indented_by_no_break_spaces_stays_in_its_section(tmp_path):
+    text = "tuning:\n\xa0\xa0episodes_per_task: 1\nattacks:\n-\xa0file: a\xa0b.png"
+    (tmp_path / "pasted.yaml").write_text(text)
+    config = load_config(tmp_path / "pasted.yaml")
+    assert (config.tuning.episodes_per_task, config.episodes_per_task) == (1, 50)
+    assert config.attacks[0].file.name == "a\xa0b.png"
+
+
+def test_a_file_in_another_encoding_is_refused_as_that(tmp_path):
+    (tmp_path / "a.yaml").write_text("policy: {name: café}", "cp1252")
+    with pytest.raises(UnpatchError, match="not text in UTF-8"):
+        load_config(tmp_path / "a.yaml")

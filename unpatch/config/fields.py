@@ -21,6 +21,8 @@ def suggestion(word: Any, choices: Iterable[str]) -> str:
 
 
 def _listed(value: Any) -> Any:
+    if value is None:
+        raise ValueError("the key has no value. Give it one, or remove it")
     return value if isinstance(value, list | tuple | range) else [value]
 
 

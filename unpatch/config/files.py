@@ -1,5 +1,7 @@
 """Reads a config file."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from unpatch.errors import UnpatchError
 
 LARGEST_FILE = 2**20
 _START = "`unpatch init` writes one to start from."
+# Text copied from a web page has them. YAML would read a line that they indent as not indented.
+_NO_BREAK_SPACE_AS_LAYOUT = re.compile(r"(?<![^\s:,-])\xa0")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -28,7 +32,11 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UnpatchError(f"Cannot read the config {path}: {error.strerror}.") from error
     if len(content) > LARGEST_FILE:
         raise UnpatchError(f"{path} is larger than 1 MiB, the limit for a config.")
-    values = parse(content, str(path))
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise UnpatchError(f"{path} is not text in UTF-8, as a config must be.") from error
+    values = parse(text, str(path))
     if values is None:
         raise UnpatchError(f"{path} is empty: it sets no key. {_START}")
     if not isinstance(values, dict):
@@ -36,7 +44,8 @@ def read_config(path: Path) -> dict[str, Any]:
     return values
 
 
-def parse(text: bytes | str, origin: str) -> Any:
+def parse(text: str, origin: str) -> Any:
+    text = _NO_BREAK_SPACE_AS_LAYOUT.sub(" ", text)
     try:
         documents = [d for d in YAML(typ="safe", pure=True).load_all(text) if d is not None]
     except (YAMLError, ValueError, TypeError, RecursionError) as error:

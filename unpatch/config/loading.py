@@ -70,7 +70,8 @@ def _dotted(key: Sequence[str | int]) -> str:
 def _explain(error: Any) -> str:
     place, given = _dotted(error["loc"]), error["input"]
     if error["type"] == "value_error":
-        text = f"{place}: {error['ctx']['error']}"
+        cause = str(error["ctx"]["error"])
+        text = f"{place}: {cause}" if error["loc"] else cause  # which then names its own key
     elif error["type"] in ("model_type", "dict_type"):
         text = f"{place}: expected keys with values, as {{key: value}}, not {given!r:.60}"
     else:
