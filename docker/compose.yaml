@@ -5,7 +5,6 @@ name: unpatch
 
 x-node: &node
   image: unpatch
-  build: {context: .., dockerfile: docker/Dockerfile}
   init: true
   shm_size: 4gb
   environment:
@@ -15,10 +14,11 @@ x-node: &node
 services:
   head:
     <<: *node
+    build: {context: .., dockerfile: docker/Dockerfile}
     volumes:
       - ../configs:/configs:ro
       - runs:/runs
-      - cache:/home/ubuntu/.cache
+      - cache:/home/unpatch/.cache
     command:
       - bash
       - -c
@@ -29,9 +29,10 @@ services:
 
   worker:
     <<: *node
+    pull_policy: never # the head builds it
     restart: on-failure
     depends_on: [head]
-    command: [bash, -c, 'exec unpatch node --join head:6379 --host "$$HOSTNAME"']
+    command: [unpatch, node, --join, head]
     deploy: # without a GPU, delete this
       resources:
         reservations:

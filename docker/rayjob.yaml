@@ -11,6 +11,7 @@ spec:
   rayClusterSpec:
     authOptions:
       mode: token
+    enableInTreeAutoscaling: true # a run asks for the nodes that its backlog could use
     rayVersion: "2.61.0"
     headGroupSpec:
       rayStartParams:
@@ -23,14 +24,14 @@ spec:
             runAsUser: 1000
           containers:
             - name: head
-              image: &image MY-REGISTRY/unpatch:0.3.0
+              image: &image MY-REGISTRY/unpatch:0.4.0
               envFrom:
                 - secretRef: {name: unpatch}
               resources:
                 limits: {cpu: "4", memory: 32Gi}
     workerGroupSpecs:
       - groupName: gpu
-        replicas: 2
+        replicas: 1
         minReplicas: 1
         maxReplicas: 16
         rayStartParams: {}
