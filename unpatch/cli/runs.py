@@ -8,8 +8,8 @@ from unpatch.errors import UnpatchError
 
 STAGES = {
     "attack": "Make the patches that a config's cells need, and stop.",
-    "collect": "Also collect the frames and activations that its defenses are fitted on, and stop.",
-    "fit": "Also fit its defenses, and stop before tuning.",
+    "collect": "Collect the frames and activations that its patches and defenses learn from.",
+    "fit": "Fit its defenses, with the patches and rollouts that they need, and stop.",
     "tune": "Run all that comes before evaluation, tuning included, and stop.",
 }
 

@@ -38,7 +38,7 @@ def run(
     if until not in get_args(Until):
         raise UnpatchError(f"until: '{until}' is not one of {', '.join(get_args(Until))}.")
     folder = RunFolder(out)
-    if address:
+    if address is not None:
         check_address(address)
     if config.assets or not address:  # a cluster's nodes check their own
         find_assets(config.assets)

@@ -59,7 +59,12 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
             if not self._pool:
                 config, ray = self.config, ray_at(self._address, self.workers)
                 self._pool = Pool(
-                    ray, config.workers, config.assets, config.hung_after, console.print
+                    ray,
+                    config.workers,
+                    config.assets,
+                    config.hung_after,
+                    console.print,
+                    config.renderer,
                 )
             return self._pool
 
