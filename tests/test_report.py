@@ -74,7 +74,7 @@ def test_arms_are_compared_start_by_start(report):
 def test_the_page_leads_with_the_answer_and_needs_no_other_file(report):
     page = (report / "index.html").read_text()
     assert "better than none in 1 of 2 cells, and worse in 1" in page.split("</h1>")[0]
-    assert "from 90.0% to 40.0%" in page and "65.0* (50–78) [32.4]" in page
+    assert "from 90.0% to 40.0%" in page and "65.0* (48–80) [32.4]" in page
     assert all(link.startswith("data:") for link in re.findall(r'(?:src\w*|href)="([^"]*)', page))
     assert page.count("<img") == len(list(report.glob("figures/*.pdf"))) == 2
 

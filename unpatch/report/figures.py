@@ -15,8 +15,9 @@ import pandas as pd
 from matplotlib.figure import Figure as Canvas
 
 from unpatch.report import plots
+from unpatch.report.captions import setting
 from unpatch.report.tables import Report
-from unpatch.report.words import CONDITION, labels, varying
+from unpatch.report.words import CONDITION, labels, varying, worded
 from unpatch.store.artefacts import ArtefactStore
 
 MOST_PANELS, MOST_DOTS = 12, 80
@@ -65,25 +66,26 @@ def figures(report: Report, store: ArtefactStore) -> Iterator[Figure]:
 
 def _of_experiments(report: Report) -> Iterator[Figure]:
     cells = report.record.get("cells", [])
-    summary = report.summary.assign(
+    summary = worded(report.summary).assign(
+        amount=report.summary["strength"],
         kind=[cell["kind"] for cell in cells],
         feature=[cell["feature"] for cell in cells],
         r=[_correlation(report, cell) for cell in cells],
     )
     for name, rows in summary[summary["episodes"] > 0].groupby("experiment", sort=False):
+        where = setting(report, rows)
         if (rows.groupby([*CONDITION, "defense"])["strength"].nunique() > 1).any():
-            caption = "Success against λ: the mean over seeds, and their range."
+            caption = f"Success against λ: the mean over seeds, and their range. {where}"
             panels = _panels(rows, [key for key in CONDITION if key != "seed"])
-            panels = [(title, own) for title, own in panels if own["strength"].any()]
+            panels = [(title, own) for title, own in panels if own["amount"].any()]
             yield Figure(str(name), "strength", caption, plots.strengths, panels)
         elif (rows["feature"] == "random").any():
-            caption = "Suppressing the chosen feature, and random ones."
+            caption = f"Suppressing the chosen feature, and random ones. {where}"
             yield Figure(str(name), "features", caption, plots.controls, _panels(rows, CONDITION))
         elif len(rows) <= MOST_DOTS:
             size = (7.0, 1.2 + 0.11 * len(rows) + 0.1 * rows.groupby(CONDITION).ngroups)
-            yield Figure(
-                str(name), "success", "Success in each cell.", plots.success, [("", rows)], size
-            )
+            caption = f"Success in each cell. {where}"
+            yield Figure(str(name), "success", caption, plots.success, [("", rows)], size)
 
 
 def _of_stages(report: Report, store: ArtefactStore) -> Iterator[Figure]:

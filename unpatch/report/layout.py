@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from unpatch.kernels.paired import ALPHA
+from unpatch.report.captions import policies, setting
 from unpatch.report.tables import Report
 from unpatch.report.words import (
     CONDITION,
+    SETTINGS,
+    interval,
     label,
-    labels,
-    number,
     p_value,
     percent,
     recovered,
+    some_percent,
     varying,
+    worded,
 )
 
 WIDEST = 6  # columns of figures, beyond which a table is turned if that helps
@@ -33,33 +36,35 @@ def experiment_tables(report: Report, name: str) -> list[Table]:
     """Success first."""
     summary, comparisons, detection, tasks = (
         table[table["experiment"] == name]
-        for table in (report.summary, report.comparisons, report.detection, report.tasks)
+        for table in (worded(report.summary), report.comparisons, report.detection, report.tasks)
     )
     keys = varying(summary, CONDITION) or ["exposure"]
-    shared = labels(summary.iloc[0], [key for key in CONDITION if key not in keys])
+    cells = summary.to_dict("index")
 
-    def named(at: int) -> list[str]:
-        cell = report.record["cells"][at]
-        settings = [number(cell["strength"] or None), number(cell["threshold"])]
+    def named(at: Any) -> list[str]:
+        cell = cells[at]
+        settings = ["–" if cell["strength"] == "0" else cell["strength"], cell["threshold"]]
         return [*(label(key, cell[key]) for key in keys), cell["defense"], *settings]
 
     names = [*keys, "defense", "λ", "τ"]
     tables = [
-        _success(f"{name}: success in %", summary, comparisons, keys, shared),
+        _success(f"{name}: success in %", summary, comparisons, keys),
         Table(
             f"{name}: paired tests",
             [*names, "against", "won", "lost", "points", "p", "Holm's p", "recovered %"],
             [[*named(row.Index), *_test(row)] for row in comparisons.itertuples()],
             len(names) + 1,
-            "Exact McNemar tests. Where the attack surely costs something, recovered is (defended "
-            "− attacked) / (clean − attacked), with a 95% paired bootstrap interval.",
+            "Exact McNemar tests. Holm's correction is over the whole run, for defenses and for "
+            "attacks apart. Where the attack costs something significantly, recovered is "
+            "(defended − attacked) / (clean − attacked), with a 95% interval.",
         ),
         Table(
             f"{name}: detection in %, over policy calls",
-            [*names, "recall", "FPR", "precision"],
+            [*names, "recall", "FPR", "precision", "unjudged"],
             [[*named(row.Index), *_detected(report, row)] for row in detection.itertuples()],
             len(names),
-            "The paper's figure is in brackets, where the setting is the same.",
+            "A call that the defense could not judge is no detection. The paper's figure is in "
+            "brackets, where the setting is the same.",
         ),
     ]
     columns = sorted(set(tasks["task"]))
@@ -68,7 +73,8 @@ def experiment_tables(report: Report, name: str) -> list[Table]:
         counts[row.Index][row.task] = f"{row.successes}/{row.episodes}"
     rows = [[*named(at), *(own.get(task, "") for task in columns)] for at, own in counts.items()]
     tables.append(Table(f"{name}: by task", [*names, *map(str, columns)], rows, len(names)))
-    return [table for table in tables if table.rows]
+    caption = setting(report, summary)
+    return [t._replace(note=f"{caption} {t.note}".strip()) for t in tables if t.rows]
 
 
 def probe_tables(report: Report) -> Iterator[Table]:
@@ -85,38 +91,45 @@ def probe_tables(report: Report) -> Iterator[Table]:
         ]
         if rows:
             headings = ["trained on", key, "recall", "FPR", "precision", "calls"]
-            yield Table(f"Probes by {key}: detection in %", headings, rows, 2, "On the test split.")
+            note = f"On the probe's test split. {policies(report, report.summary)}".strip()
+            yield Table(f"Probes by {key}: detection in %", headings, rows, 2, note)
 
 
-def _success(
-    title: str, summary: pd.DataFrame, tests: pd.DataFrame, keys: list[str], shared: str
-) -> Table:
+def _success(title: str, summary: pd.DataFrame, tests: pd.DataFrame, keys: list[str]) -> Table:
     """Conditions down and defenses across. A defense's settings are named where they are swept."""
     swept = {
-        defense: [
-            k for k in ("strength", "threshold") if (rows.groupby(keys)[k].nunique() > 1).any()
-        ]
+        defense: [key for key in SETTINGS if (rows.groupby(keys)[key].nunique() > 1).any()]
         for defense, rows in summary.groupby("defense")
     }
     significant = set(tests.index[(tests["against"] == "undefended") & (tests["p_holm"] < ALPHA)])
     entries = {}
     for at, row in summary.to_dict("index").items():
         down = tuple(label(key, row[key]) for key in keys)
-        entry = f"{percent(row['success_rate'])}{'*' * (at in significant)}"
-        entry += f" ({percent(row['ci_low'], 0)}–{percent(row['ci_high'], 0)})"
-        entry += "" if pd.isna(row["published"]) else f" [{percent(row['published'])}]"
-        entry += "" if row["complete"] else f" incomplete: {row['episodes']} of {row['planned']}"
-        entries[down, labels(row, ["defense", *swept[row["defense"]]])] = entry
+        across = tuple(label(key, row[key]) for key in ("defense", *swept[row["defense"]]))
+        entries[down, across] = _entry(row, at in significant)
     downs, acrosses = (list(dict.fromkeys(names)) for names in zip(*entries, strict=True))
     sizes = "–".join(map(str, sorted({summary["planned"].min(), summary["planned"].max()})))
-    note = f"{shared}. " * bool(shared) + f"{sizes} episodes a cell, with exact 95% intervals."
+    note = f"{sizes} episodes a cell, with exact 95% intervals."
     note += " * differs from no defense (Holm's p < 0.05)." * bool(significant)
     note += " The paper's figure is in brackets." * bool(summary["published"].notna().any())
+    if (summary["unjudged"] > 0).any():
+        note += " Unjudged is the share of policy calls that the defense could not judge."
     if len(acrosses) > max(WIDEST, len(downs)):
-        rows = [[a, *(entries.get((d, a), "") for d in downs)] for a in acrosses]
+        rows = [[", ".join(a), *(entries.get((d, a), "") for d in downs)] for a in acrosses]
         return Table(title, ["defense", *map(", ".join, downs)], rows, 1, note)
     rows = [[*d, *(entries.get((d, a), "") for a in acrosses)] for d in downs]
-    return Table(title, [*keys, *acrosses], rows, len(keys), note)
+    return Table(title, [*keys, *map(", ".join, acrosses)], rows, len(keys), note)
+
+
+def _entry(row: Any, significant: bool) -> str:
+    entry = f"{percent(row['success_rate'])}{'*' * significant}"
+    entry += f" ({interval(row['ci_low'], row['ci_high'])})"
+    entry += "" if pd.isna(row["published"]) else f" [{percent(row['published'])}]"
+    entry += f" unjudged {some_percent(row['unjudged'])}%" if row["unjudged"] > 0 else ""
+    entry += "" if pd.isna(row["same_as_seed"]) else f" same as seed {row['same_as_seed']}"
+    return entry + (
+        "" if row["complete"] else f" incomplete: {row['episodes']} of {row['planned']}"
+    )
 
 
 def _test(row: Any) -> list[str]:
@@ -126,10 +139,11 @@ def _test(row: Any) -> list[str]:
 
 def _detected(report: Report, row: Any) -> list[str]:
     published = report.record["cells"][row.Index]["published"] or {}
-    return [
+    rates = [
         percent(getattr(row, name), 2) + (f" [{published[name]}]" if name in published else "")
         for name in ("recall", "fpr", "precision")
     ]
+    return [*rates, some_percent(row.unjudged)]
 
 
 def _rates(rates: dict[str, Any]) -> list[str]:

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from unpatch.report.words import CONDITION, labels, varying
+from unpatch.report.words import CONDITION, labels, numbers, varying
 
 GREY = "0.45"
 
@@ -15,7 +15,7 @@ GREY = "0.45"
 def success(axes: Axes, rows: pd.DataFrame) -> None:
     keys = varying(rows, CONDITION) or ["exposure"]
     conditions = list(dict.fromkeys(labels(row, keys) for _, row in rows.iterrows()))
-    defenses = rows.groupby("defense", sort=False)
+    defenses = rows.groupby(_arms(rows, keys), sort=False)
     for number, (defense, own) in enumerate(defenses):
         places = np.array([conditions.index(labels(row, keys)) for _, row in own.iterrows()])
         places = places + 0.7 * ((number + 0.5) / len(defenses) - 0.5)
@@ -28,19 +28,22 @@ def success(axes: Axes, rows: pd.DataFrame) -> None:
 
 
 def strengths(axes: Axes, rows: pd.DataFrame) -> None:
-    """The band runs from the lowest seed's rate to the highest's."""
-    rows = rows.assign(rate=100 * rows["success_rate"])
-    defended, keys = rows[rows["strength"] > 0], ["defense", "threshold"]
-    for _, own in defended.groupby(keys, sort=False, dropna=False):
-        rates = own.groupby("strength")["rate"]
-        swept = defended[defended["defense"] == own["defense"].iloc[0]]["threshold"].nunique() > 1
-        axes.plot(
-            rates.mean(), "o-", markersize=4, label=_shown(labels(own.iloc[0], keys[: 1 + swept]))
-        )
+    """`amount` is λ as a number. The band runs from the lowest seed's rate to the highest's."""
+    rows = rows.assign(rate=100 * rows["success_rate"], arm=_arms(rows, ["seed", "strength"]))
+    first_seed = rows["same_as_seed"].fillna(rows["seed"])
+    rows = rows[~rows.assign(seed=first_seed).duplicated(["seed", "arm", "strength"])]
+    defended = rows[rows["amount"] > 0]
+    for arm, own in defended.groupby("arm", sort=False):
+        rates = own.groupby("amount")["rate"]
+        axes.plot(rates.mean(), "o-", markersize=4, label=_shown(arm))
         axes.fill_between(rates.mean().index, rates.min(), rates.max(), alpha=0.15)
-    if len(plain := rows[rows["strength"] == 0]):
-        axes.axhline(plain["rate"].mean(), color=GREY, linestyle="--", label="no defense")
-    _strength_axis(axes, sorted(set(defended["strength"])))
+    # Filters and repair have no λ either, but they are not "no defense".
+    plain = (rows["kind"] == "none") | (
+        rows["defense"].isin(defended["defense"]) & (rows["amount"] == 0)
+    )
+    if plain.any():
+        axes.axhline(rows["rate"][plain].mean(), color=GREY, linestyle="--", label="no defense")
+    _strength_axis(axes, sorted(set(defended["amount"])))
     axes.set(ylim=(-2, 102), ylabel="success, %")
     axes.legend()
 
@@ -101,16 +104,25 @@ def trials(axes: Axes, finding: dict[str, Any]) -> None:
         100 * finding["undefended_success"], color=GREY, linestyle="--", label="no defense"
     )
     if finding[key]:
-        axes.axvline(finding[key], color=GREY, linestyle=":", label="chosen")
+        chosen = tried["attacked_success"][tried[key] == finding[key]]
+        name = "chosen" if chosen.max() > finding["undefended_success"] else "no setting helped"
+        axes.axvline(finding[key], color=GREY, linestyle=":", label=name)
     axes.set(xlabel="τ", ylabel="% on development layouts")
     if key == "strength":
         _strength_axis(axes, [tried[key].min(), tried[key].median(), tried[key].max()])
     axes.legend(loc="center", frameon=True)
 
 
+def _arms(rows: pd.DataFrame, keys: list[str]) -> pd.Series:
+    """Each row's defense, with its τ if that defense has several where `keys` are the same."""
+    several = rows.groupby(["defense", *keys])["threshold"].transform("nunique") > 1
+    swept = rows["defense"].isin(rows["defense"][several])
+    return rows["defense"].mask(swept, rows["defense"] + ", τ=" + rows["threshold"])
+
+
 def _strength_axis(axes: Axes, ticks: list[float]) -> None:
     axes.set(xscale="log" if min(ticks) > 0 else "linear", xlabel="λ")
-    axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
+    axes.set_xticks(ticks, [*map(numbers(ticks).get, ticks)])
     axes.xaxis.set_minor_locator(NullLocator())
 
 

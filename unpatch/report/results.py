@@ -9,13 +9,18 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from unpatch.report.repeats import action_digests, edges_of, merged
 from unpatch.store.folder import RunFolder
 from unpatch.store.schema import CELL, EPISODES
 from unpatch.store.shards import read_all
 
 LABELS = [name for name in CELL.names if name != "split"]
-_READ = [*CELL.names, "task", "episode", "success", "profile", "patched", "gates"]
-COUNTS = ["calls", "patched_calls", "hits", "alarms"]
+LABELS_BUT_SEED = [name for name in LABELS if name != "seed"]
+# Rows of formats 1 and 2 have no verdicts, so `verdicts` may be fewer than `calls`.
+COUNTS = ["calls", "patched_calls", "hits", "alarms", "verdicts", "unjudged_calls"]
+_FLAGS = ["patched", "gates", "unjudged"]
+_MADE_WITH = ["profile", "mujoco"]
+_READ = [*CELL.names, "task", "episode", "key", "success", *_MADE_WITH, *_FLAGS]
 
 
 @dataclass
@@ -24,29 +29,30 @@ class Result:
 
     cell: dict[str, Any]
     success: np.ndarray  # of the starts that count
+    episodes: np.ndarray  # for each of them, a number that identical episodes share
     counts: np.ndarray  # for each of them, `COUNTS`
     finished: int
 
     @property
-    def name(self) -> tuple:
-        return tuple(self.cell[label] for label in LABELS)
+    def bench(self) -> tuple:
+        return self.cell["policy"], self.cell["suite"], self.cell["seed"]
 
     @property
-    def bench(self) -> tuple:
-        return self.name[:3]
+    def totals(self) -> dict[str, int]:
+        return dict(zip(COUNTS, self.counts.sum(0).tolist(), strict=True))
 
 
-def read_results(folder: RunFolder, cells: list[dict[str, Any]]) -> tuple[list[Result], list[str]]:
-    """And the numeric profiles that the episodes ran under.
+def read_results(
+    folder: RunFolder, cells: list[dict[str, Any]]
+) -> tuple[list[Result], dict[str, list[str]]]:
+    """And each `profile` and `mujoco` that the episodes have.
 
     Successes finish first, so counting all finished episodes would flatter a partial run. Starts
     count only up to the first that any arm of the experiment lacks.
     """
-    tables = [_counted(table) for _, table in read_all(folder.episodes, _READ)]
-    rows = pa.concat_tables(tables or [_counted(EPISODES.empty_table().select(_READ))]).to_pandas()
-    rows["threshold"] = rows["threshold"].fillna(-1)
+    rows = _rows(folder, several_seeds=len({cell["seed"] for cell in cells}) > 1)
     places = rows.groupby(LABELS).indices
-    numbers = rows[["episode", "task", "success", *COUNTS]].to_numpy(int)
+    numbers = rows[["episode", "task", "success", "identity", *COUNTS]].to_numpy(int)
 
     results, common = [], defaultdict(list)
     for cell in cells:
@@ -54,29 +60,47 @@ def read_results(folder: RunFolder, cells: list[dict[str, Any]]) -> tuple[list[R
         own = numbers[places.get(name, [])]
         own = own[np.isin(own[:, 1], cell["tasks"])]
         order = own[:, 0] * len(cell["tasks"]) + np.searchsorted(cell["tasks"], own[:, 1])
-        grid = np.full((cell["planned"], 1 + len(COUNTS)), -1)
+        grid = np.full((cell["planned"], 2 + len(COUNTS)), -1)
         grid[order[order < len(grid)]] = own[order < len(grid), 2:]
         finished = grid[:, 0] >= 0
-        result = Result(cell, grid[:, 0] == 1, grid[:, 1:], int(finished.sum()))
+        result = Result(cell, grid[:, 0] == 1, grid[:, 1], grid[:, 2:], int(finished.sum()))
         common[cell["experiment"], result.bench].append(int(np.append(finished, False).argmin()))
         results.append(result)
     for result in results:
         count = min(common[result.cell["experiment"], result.bench])
-        result.success, result.counts = result.success[:count], result.counts[:count]
-    return results, sorted(pd.unique(rows["profile"]))
+        result.success, result.episodes = result.success[:count], result.episodes[:count]
+        result.counts = result.counts[:count]
+    return results, {name: sorted(filter(None, pd.unique(rows[name]))) for name in _MADE_WITH}
+
+
+def _rows(folder: RunFolder, several_seeds: bool) -> pd.DataFrame:
+    columns = _READ + ["actions"] * several_seeds  # they are most of a file
+    tables = [_counted(table) for _, table in read_all(folder.episodes, columns)]
+    empty = EPISODES.empty_table().select(columns)
+    rows = pa.concat_tables(tables or [_counted(empty)]).to_pandas()
+    rows["threshold"] = rows["threshold"].fillna(-1)
+    identities = pd.factorize(rows["key"])[0]
+    if several_seeds and len(rows):
+        facts = [*LABELS_BUT_SEED, "task", "episode", "success", "actions", *COUNTS]
+        identities = merged(identities, rows[facts])
+    return rows.assign(identity=identities)
 
 
 def _counted(table: pa.Table) -> pa.Table:
-    """Evaluation's rows, with counts in place of what they hold for each call."""
+    """Evaluation's rows, with counts and a digest in place of what they hold for each step."""
     table = table.filter(pc.field("split") == "eval")
-    lengths = pc.list_value_length(table["patched"]).to_numpy()
-    patched, fired = (pc.list_flatten(table[name]).to_numpy() for name in ("patched", "gates"))
-    edges = np.append(0, np.cumsum(lengths)).astype(int)
-    counts = (
-        np.diff(np.append(0, np.cumsum(f))[edges])
-        for f in (patched, fired & patched, fired & ~patched)
-    )
-    table = table.drop_columns(["patched", "gates"])
-    for name, values in zip(COUNTS, (lengths, *counts), strict=True):
+    patched, fired, unjudged = (pc.list_flatten(table[name]).to_numpy() for name in _FLAGS)
+    calls, verdicts = edges_of(table["patched"]), edges_of(table["unjudged"])
+
+    def per_row(flags: np.ndarray, edges: np.ndarray) -> np.ndarray:
+        return np.diff(np.append(0, np.cumsum(flags))[edges])
+
+    detection = (per_row(flags, calls) for flags in (patched, fired & patched, fired & ~patched))
+    counts = (np.diff(calls), *detection, np.diff(verdicts), per_row(unjudged, verdicts))
+    table = table.drop_columns(_FLAGS)
+    for name, values in zip(COUNTS, counts, strict=True):
         table = table.append_column(name, pa.array(values, pa.int64()))
+    if "actions" in table.column_names:
+        digests = action_digests(table["actions"])
+        table = table.drop_columns("actions").append_column("actions", digests)
     return table

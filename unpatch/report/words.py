@@ -1,31 +1,58 @@
 """Puts figures and cells into words, alike for the terminal, the page and LaTeX."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
-from unpatch.kernels.paired import ALPHA
-from unpatch.report.results import LABELS
-from unpatch.report.tables import Report, condition_of
-
 CONDITION = ["policy", "suite", "seed", "attack", "exposure"]
-MOST_ANSWERS = 8
+SETTINGS = ["strength", "threshold"]
 
 
 def percent(share: float | None, digits: int = 1) -> str:
     return "–" if pd.isna(share) or share is None else f"{100 * share:.{digits}f}".replace("-", "−")
 
 
+def some_percent(share: float | None) -> str:
+    """Never 0.0 for a share above zero."""
+    return "<0.1" if share is not None and 0 < share < 0.001 else percent(share)
+
+
+def interval(low: float, high: float, digits: int = 0, between: str = "–") -> str:
+    """Rounded outwards, so that it covers no less than it did."""
+    scale = 100 * 10**digits
+    ends = math.floor(round(low * scale, 6)), math.ceil(round(high * scale, 6))
+    return between.join(percent(end / scale, digits) for end in ends)
+
+
+def numbers(values: Iterable[float]) -> dict[float, str]:
+    """Each with three digits, or as many more as tell it from the others and from 1."""
+    rivals = {1.0, *values}
+    texts: dict[float, str] = {}
+    for digits in range(17, 2, -1):  # 17 tell any two apart
+        rounded = {value: f"{value:.{digits}g}" for value in rivals}
+        uses = Counter(rounded.values())
+        texts |= {value: text for value, text in rounded.items() if uses[text] == 1}
+    return texts
+
+
 def number(value: float | None) -> str:
-    return "–" if pd.isna(value) else f"{value:.3g}"
+    return "–" if pd.isna(value) or value is None else numbers([value])[value]
+
+
+def worded(cells: pd.DataFrame) -> pd.DataFrame:
+    """With λ and τ as text, which differs wherever they do."""
+    texts = {key: cells[key].map(numbers(cells[key].dropna())) for key in SETTINGS}
+    return cells.assign(**{key: own.astype(object).fillna("–") for key, own in texts.items()})
 
 
 def recovered(comparison: Any) -> str:
-    ends = (percent(end, 0) for end in (comparison.recovered_low, comparison.recovered_high))
     if pd.isna(comparison.recovered_low):  # the attack may cost nothing, so it would be noise
         return "–"
-    return "{} ({} to {})".format(percent(comparison.recovered, 0), *ends)
+    ends = interval(comparison.recovered_low, comparison.recovered_high, between=" to ")
+    return f"{percent(comparison.recovered, 0)} ({ends})"
 
 
 def p_value(p: float) -> str:
@@ -35,8 +62,8 @@ def p_value(p: float) -> str:
 def label(key: str, value: Any) -> str:
     if key == "exposure" and value.isdecimal():
         return f"n={value}"
-    if key in ("strength", "threshold"):
-        return f"{'λ' if key == 'strength' else 'τ'}={number(value)}"
+    if key in SETTINGS:  # as `worded` gives them
+        return f"{'λ' if key == 'strength' else 'τ'}={value}"
     return f"seed {value}" if key == "seed" else str(value)
 
 
@@ -46,54 +73,3 @@ def labels(cell: Mapping[str, Any], keys: Iterable[str]) -> str:
 
 def varying(rows: pd.DataFrame, keys: Iterable[str]) -> list[str]:
     return [key for key in keys if rows[key].nunique(dropna=False) > 1]
-
-
-def answer(report: Report) -> tuple[str, list[str]]:
-    """One sentence, and a line for each of the attacks that cost most."""
-    summary, cells = report.summary, report.record.get("cells", [])
-    if not summary["episodes"].any():
-        return "No evaluation episode counts yet.", []
-    rates, tests = summary["success_rate"], report.comparisons
-    # Small sweeps beside the main tables say little, and a cell may be in several experiments.
-    tests = tests[2 * tests["pairs"] >= tests["pairs"].max()]
-    tests = tests.sort_values("pairs", ascending=False, kind="stable").drop_duplicates(LABELS)
-    where = varying(tests, CONDITION[:3])
-    # Oracles and random features are controls, not defenses that anyone could use.
-    controls = ("none", "oracle", "oracle_mask")
-    real = [c["kind"] not in controls and c["feature"] != "random" for c in cells]
-    defended = tests.loc[
-        [at for at in tests.index if real[at] and cells[at]["exposure"] != "benign"]
-    ]
-    attacked = tests[tests["against"] == "clean"].sort_values("difference", kind="stable")
-
-    lines = []
-    for at in attacked.index[:MOST_ANSWERS]:
-        line = (
-            f"{labels(cells[at], [*where, 'attack', 'exposure'])}: success goes from "
-            f"{percent(rates[at] - tests['difference'][at])}% to {percent(rates[at])}%."
-        )
-        same = [n for n in defended.index if condition_of(cells[n]) == condition_of(cells[at])]
-        if same:
-            best = defended.loc[defended["difference"][same].idxmax()]
-            doubt = "" if best.p_holm < ALPHA else "not significant, "
-            line += (
-                f" The best defense, {best.defense}, has {percent(rates[best.name])}% "
-                f"({doubt}Holm's p: {p_value(best.p_holm)})."
-            )
-        lines.append(line)
-
-    if len(defended):
-        clear = defended[defended["p_holm"] < ALPHA]["difference"]
-        lead = (
-            f"Under attack, a defense is significantly better than none in {(clear > 0).sum()} of "
-            f"{len(defended)} cells, and worse in {(clear < 0).sum()}."
-        )
-        if clear.empty:
-            lead = f"No defense changes success significantly, in {len(defended)} attacked cells."
-    elif len(attacked):
-        hurt = ((attacked["p_holm"] < ALPHA) & (attacked["difference"] < 0)).sum()
-        lead = f"A patch significantly lowers success in {hurt} of {len(attacked)} conditions."
-    else:
-        low, high = percent(rates.min()), percent(rates.max())
-        lead = f"Success is {low}%." if low == high else f"Success is {low}% to {high}%."
-    return lead, lines

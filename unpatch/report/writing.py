@@ -9,10 +9,10 @@ from typing import Any
 from unpatch.kernels.seeds import digest
 from unpatch.policies.fingerprint import fingerprint
 from unpatch.report import latex
+from unpatch.report.answer import answer
 from unpatch.report.files import is_whole, replace_report
 from unpatch.report.layout import experiment_tables, probe_tables
 from unpatch.report.tables import Report
-from unpatch.report.words import answer
 from unpatch.store.artefacts import ArtefactStore
 from unpatch.store.folder import RunFolder
 
@@ -32,7 +32,9 @@ def is_written(folder: RunFolder, report: Report) -> bool:
 def _source(report: Report) -> str:
     """A digest of all that the files are made from."""
     code = fingerprint(sorted(Path(__file__).parent.glob("*.*")))
-    return digest(code, report.record, report.notes, [c.decode() for c in _csv(report).values()])
+    return digest(
+        code, report.record, report.made_with, [c.decode() for c in _csv(report).values()]
+    )
 
 
 def _csv(report: Report) -> dict[str, bytes]:
@@ -82,9 +84,10 @@ def _documents(report: Report, store: ArtefactStore) -> dict[str, bytes]:
         experiments=experiments,
         probes=probes,
         figures=drawn,
-        notes=report.notes,
-        profiles=report.profiles,
-        versions=report.record.get("versions", {}),
+        notes=report.stage_notes,
+        caveats=report.caveats,
+        made_with=report.made_with,
+        versions=[*report.record.get("earlier_versions", ()), report.record.get("versions", {})],
         config=json.dumps(report.record.get("config", {}), indent=2, ensure_ascii=False),
     ).encode()
     return files
