@@ -9,6 +9,7 @@ import torch
 
 import unpatch
 from unpatch.cli import app
+from unpatch.policies.catalog import describe
 from unpatch.policies.protocol import Hooks, Observation
 from unpatch.policies.recorder import Recorder
 from unpatch.policies.vla.architectures import PI05
@@ -26,7 +27,7 @@ def jax_params(lora=True):
         "img/Transformer/encoder_norm/bias": (SEEING,),
         "img/head/kernel": (SEEING, 24),
         "img/head/bias": (24,),
-        "llm/embedder/input_embedding": (200, 24),
+        "llm/embedder/input_embedding": (tiny_vlas.VOCABULARY, 24),
         "llm/final_norm/scale": (24,),
         "llm/final_norm_1/Dense_0/kernel": (16, 48),
         "llm/final_norm_1/Dense_0/bias": (48,),
@@ -82,9 +83,9 @@ def write(folder, params, leaf="/value"):
     return folder
 
 
-def convert(source, target):
+def convert(source, target, *options):
     app(
-        ["convert", str(source), str(target), "--precision", "float32"],
+        ["convert", str(source), str(target), "--precision", "float32", *options],
         result_action="return_value",
     )
 
@@ -181,3 +182,18 @@ def test_a_checkpoint_of_another_model_writes_nothing(tmp_path, fault):
     assert [path.name for path in tmp_path.iterdir()] == ["jax"]
     with pytest.raises(unpatch.UnpatchError, match="already exists"):
         convert(tmp_path / "jax", tmp_path)
+
+
+def test_only_the_settings_that_were_given_are_recorded(tmp_path):
+    source = write(tmp_path / "jax", jax_params(lora=False))
+    tokenizer = tiny_vlas.write_sentencepiece(tmp_path / "tokenizer.model")
+
+    def notes(name, *options):
+        convert(source / "params", tmp_path / name, *options)
+        return describe("pi05", tmp_path / name, tokenizer=tokenizer).notes
+
+    assert notes("none")[0].endswith("with chunk: 10 and state_in_prompt: false.")
+    assert notes("one", "--chunk", "10")[0].endswith("with state_in_prompt: false.")
+    assert notes("both", "--chunk", "10", "--no-state-in-prompt") == ()
+    with pytest.raises(unpatch.UnpatchError, match="needs no converting"):
+        convert(tmp_path / "both", tmp_path / "again")

@@ -117,7 +117,8 @@ def test_a_hub_name_is_downloaded_and_a_gated_tokenizer_explained(tiny, tmp_path
     def hub(repository, revision, allow_patterns):
         if repository == "google/gated":
             raise GatedRepoError("401", response=SimpleNamespace(headers={}, request=None))
-        assert (repository, revision) == ("lab/policy", "v2")
+        assert repository == "lab/policy"
+        assert revision in ("v2", "download")  # and then the commit that it stood for
         chosen = tmp_path / "download"
         for path in (path for pattern in allow_patterns for path in folder.glob(pattern)):
             chosen.mkdir(exist_ok=True)

@@ -52,7 +52,8 @@ def features(cameras=(AGENT, WRIST), state=8):
     return {"input_features": inputs, "output_features": outputs, "device": "cpu"}
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, size=VOCABULARY):
+    """Tokens beyond VOCABULARY only fill it up to `size`."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -63,6 +64,9 @@ def write_tokenizer(folder):
         show_progress=False,
     )
     tokenizer.train_from_iterator(CORPUS, trainer)
+    stored = json.loads(tokenizer.to_str())
+    stored["model"]["vocab"] |= {f"<{n}>": n for n in range(tokenizer.get_vocab_size(), size)}
+    tokenizer = Tokenizer.from_str(json.dumps(stored))
     tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", None, [("<bos>", 1)])
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
     return str(folder)
@@ -74,7 +78,7 @@ def write_sentencepiece(path):
         sentence_iterator=iter(CORPUS),
         model_writer=model,
         model_type="bpe",
-        vocab_size=200,
+        vocab_size=VOCABULARY,
         user_defined_symbols=["\n"],
         normalization_rule_name="identity",
         add_dummy_prefix=False,
@@ -142,12 +146,12 @@ def smolvla(parts, cameras=(AGENT, WRIST), state=8, rename=None, **settings):
     return SimpleNamespace(policy=_randomised(policy), before=before, after=after)
 
 
-def pi05(parts, normalisation="QUANTILES", **settings):
+def pi05(parts, normalisation="QUANTILES", cameras=(AGENT, WRIST), state=8, **settings):
     mode = NormalizationMode(normalisation)
     config = PI05Config(
         text_tokenizer_name=write_tokenizer(parts),
         normalization_mapping={"VISUAL": NormalizationMode.IDENTITY, "STATE": mode, "ACTION": mode},
-        **features(),
+        **features(cameras, state),
         **{"chunk_size": 10, "n_action_steps": 5, "image_resolution": (56, 56)} | settings,
     )
     with tiny_sizes():

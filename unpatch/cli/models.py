@@ -14,14 +14,15 @@ def convert(
     target: Path,
     /,
     *,
-    chunk: Count = 10,
-    state_in_prompt: bool = False,
+    chunk: Count | None = None,
+    state_in_prompt: Annotated[bool | None, Parameter(negative="--no-state-in-prompt")] = None,
     precision: Literal["bfloat16", "float32"] = "bfloat16",
-    lora_scale: float = 1.0,
+    lora_scale: Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1e6))] = 1.0,
 ) -> None:
     """Convert an openpi JAX checkpoint of π0.5, and merge its LoRA.
 
-    The defaults are those of openpi's pi05_libero and of its LoRA variants.
+    A JAX checkpoint does not say how it was trained. Without --chunk and --state-in-prompt or
+    --no-state-in-prompt, each run assumes openpi's pi05_libero, and says so.
 
     Args:
         source: The folder that holds `params` and `assets`.

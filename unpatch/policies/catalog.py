@@ -1,18 +1,17 @@
 """The kinds of policy: `mini`, `smolvla`, `pi05`, `remote`, or a user's `package.module:Class`."""
 
-import importlib
-import sys
+import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors import SafetensorError, safe_open
-
 from unpatch.errors import UnpatchError
 from unpatch.policies.actions import Gripper
-from unpatch.policies.fingerprint import fingerprint
-from unpatch.policies.mini import shape
-from unpatch.policies.spec import Choices, PolicySpec, Traits, Use
+from unpatch.policies.custom import describe_class, load_class
+from unpatch.policies.mini.checkpoint import describe_mini
+from unpatch.policies.mini.shape import BUNDLED_WEIGHTS
+from unpatch.policies.paths import refuse_url
+from unpatch.policies.spec import Choices, PolicySpec, Use
 
 if TYPE_CHECKING:
     from unpatch.policies.protocol import Policy
@@ -23,7 +22,6 @@ CLASSES = {
     "pi05": "unpatch.policies.vla.policy:FlowPolicy",
     "remote": "unpatch.policies.remote.policy:RemotePolicy",
 }
-OPTIONAL_METHODS = frozenset({"estimate", "visual_encoder", "embed_words"})
 
 
 def describe(
@@ -46,66 +44,21 @@ def describe(
 
         return describe_server(chosen)
 
-    if isinstance(checkpoint, str) or (checkpoint and not checkpoint.exists()):
+    if checkpoint:
+        refuse_url(checkpoint, "policy.checkpoint:")
+    if isinstance(checkpoint, str):
+        raise UnpatchError(
+            f"policy.checkpoint: {checkpoint} does not exist. Only the kinds smolvla and pi05 take "
+            f"a name on the Hugging Face hub, and policy.kind is {kind}."
+        )
+    if checkpoint and not checkpoint.exists():
         raise UnpatchError(f"policy.checkpoint: {checkpoint} does not exist.")
     if kind == "mini":
-        checkpoint, traits, code = checkpoint or shape.BUNDLED_WEIGHTS, shape.TRAITS, []
-        abilities = OPTIONAL_METHODS if _mini_sees(checkpoint) else frozenset()
-    else:
-        users_class = _users_class(kind)
-        traits, code = users_class.traits, _code_of(kind)
-        abilities = frozenset(name for name in OPTIONAL_METHODS if hasattr(users_class, name))
-    paths = [checkpoint, *sorted(checkpoint.rglob("*"))] if checkpoint else []
-    files = tuple(path for path in paths if path.is_file())
-    return PolicySpec(
-        **vars(traits),
-        kind=kind,
-        weights=fingerprint([*code, *files]),
-        source=checkpoint,
-        files=files,
-        abilities=abilities,
-        code=fingerprint(code) if code else "",
-    )
+        return describe_mini(checkpoint or BUNDLED_WEIGHTS)
+    return describe_class(kind, checkpoint)
 
 
 def load(spec: PolicySpec, device: str = "cpu") -> Policy:
-    if spec.code:
-        _users_class(spec.kind)
-        if fingerprint(_code_of(spec.kind)) != spec.code:
-            raise UnpatchError(f"The code of {spec.kind} is not the code that the run began with.")
-    return _imported(CLASSES.get(spec.kind, spec.kind))(spec.source, device)
-
-
-def _imported(name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    return getattr(importlib.import_module(module), attribute)
-
-
-def _mini_sees(checkpoint: Path) -> bool:
-    try:
-        with safe_open(checkpoint, "numpy") as file:
-            (file.metadata() or {})["mini"]
-            return any(name.startswith("visual_encoder.") for name in file.keys())  # noqa: SIM118
-    except (OSError, SafetensorError, KeyError) as error:
-        raise UnpatchError(f"policy.checkpoint: {checkpoint} is not one of mini's.") from error
-
-
-def _users_class(kind: str) -> Any:
-    try:
-        found = _imported(kind)
-    except Exception as error:  # the user's module may raise anything
-        raise UnpatchError(
-            f"policy.kind: cannot import {kind} ({type(error).__name__}: {error}). "
-            "It must be installed, or on PYTHONPATH."
-        ) from error
-    if not isinstance(getattr(found, "traits", None), Traits):
-        raise UnpatchError(f"policy.kind: {kind} needs a class attribute `traits = Traits(…)`.")
-    return found
-
-
-def _code_of(kind: str) -> list[Path]:
-    """The whole top-level package, since an edit anywhere in it may change the actions."""
-    top = sys.modules[kind.partition(":")[0].partition(".")[0]]
-    if hasattr(top, "__path__"):
-        return sorted(path for folder in top.__path__ for path in Path(folder).rglob("*.py"))
-    return [Path(str(top.__file__))]
+    if spec.kind in CLASSES:
+        return pkgutil.resolve_name(CLASSES[spec.kind])(spec.source, device)
+    return load_class(spec, device)

@@ -7,6 +7,8 @@ from typing import Any
 
 from unpatch.policies.actions import Gripper
 
+OPTIONAL_METHODS = frozenset({"estimate", "visual_encoder", "embed_words"})
+
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
@@ -65,6 +67,7 @@ class PolicySpec(Traits):
     compile: bool = True  # on a GPU
     per_gpu: int = 1  # copies that share one
     one_at_a_time: bool = False  # episodes, for a server whose connections share one state
-    code: str = ""  # a hash of a user's package, which every node must have
+    modules: tuple[str, ...] = ()  # the user's own, that their class loads
+    code: str = ""  # a hash of those, which every node must have
     commits: Mapping[str, str] = field(default_factory=dict)  # that were read, by hub name
     notes: tuple[str, ...] = ()  # for the report

@@ -8,11 +8,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from unpatch import machine
+from unpatch.actors import gpus
+from unpatch.errors import UnpatchError
 from unpatch.flows.mini.demonstrations import record
 from unpatch.flows.mini.imitation import Imitation
 from unpatch.flows.progress import console, progress_bar
 from unpatch.policies.mini.policy import checkpoint_bytes
 from unpatch.policies.mini.shape import CHUNK, IMAGE_SIZE
+from unpatch.policies.paths import refuse_remote_target
 from unpatch.sim.assets import find_assets
 from unpatch.sim.expert import PLANS
 from unpatch.sim.tasks import Task
@@ -26,9 +30,11 @@ def retrain(
     out: Path, episodes_per_task: int, steps: int, seed: int, blind: bool, tasks: list[int] | None
 ) -> Path:
     """Returns the new checkpoint's path."""
-    tasks = sorted(set(tasks or PLANS))
+    refuse_remote_target(out)
+    if out.is_file():
+        raise UnpatchError(f"--out: {out} is a file. Give a folder.")
+    tasks, device = sorted(set(tasks or PLANS)), gpus.device()
     shards = _record_all(out / "demonstrations", tasks, episodes_per_task, seed)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     imitation = Imitation(_read(shards), blind, seed, device)
 
     name = "blind" if blind else "mini"
@@ -60,9 +66,7 @@ def _record_all(folder: Path, tasks: list[int], episodes_per_task: int, seed: in
     recorded = len(shards) - len(missing)
     find_assets()
     with (
-        ProcessPoolExecutor(
-            len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
-        ) as pool,
+        ProcessPoolExecutor(machine.cores(), multiprocessing.get_context("spawn")) as pool,
         progress_bar("record the expert", "shards", len(shards), recorded) as reached,
     ):
         try:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from unpatch.errors import UnpatchError
 from unpatch.policies.vla.blueprint import Architecture, Stack
-from unpatch.policies.vla.files import Stored, find_tensor, locate, named_in, read_json
+from unpatch.policies.vla.files import Stored, find_tensor
 
 
 class Places(NamedTuple):
@@ -30,14 +30,19 @@ PI05 = Places(
     "paligemma_with_expert.gemma_expert.model",
 )
 PLACES = {"smolvla": SMOLVLA, "pi05": PI05}
+PI05_VOCABULARY = f"{PI05.backbone}.embed_tokens.weight"
+PI05_TIED_VOCABULARY = "paligemma_with_expert.paligemma.lm_head.weight"  # often the only one saved
 SIGLIP_HEADS = 16
 DEPTH_AT_WIDTH = {1152: 27, 2048: 18, 1024: 18}  # of SigLIP, Gemma 2B and Gemma 300M
 
 
-def smolvla(folder: Path, config: dict[str, Any]) -> Architecture:
-    name = named_in(folder, config["vlm_model_name"])
-    remedy = f"It is the vlm_model_name in {folder / 'config.json'}."
-    vlm = read_json(locate(name, ["config.json"], "The backbone", remedy) / "config.json")
+def is_bfloat16(kind: str, tensors: dict[str, Stored]) -> bool:
+    queries = f"{PLACES[kind].backbone}.layers.0.self_attn.q_proj.weight"
+    return find_tensor(tensors, queries).dtype == "BF16"
+
+
+def smolvla(folder: Path, config: dict[str, Any], vlm: dict[str, Any]) -> Architecture:
+    """`vlm` is its backbone's config."""
     text, seeing = vlm["text_config"], vlm["vision_config"]
     if list(config["resize_imgs_with_padding"] or ()) != [seeing["image_size"]] * 2:
         raise UnpatchError(

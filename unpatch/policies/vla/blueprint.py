@@ -53,6 +53,24 @@ class Sampling(NamedTuple):
     max_period: float = 4.0
 
 
+class Quirks(NamedTuple):
+    """What a model's training code did beyond its settings, and the model has learnt to need."""
+
+    padded_state: bool = False  # lerobot 0.4 writes 32 values into the prompt, 24 of them zero
+    rounded_rope: bool = False  # a model cast to bfloat16 takes RoPE's frequencies with it
+    shifted_positions: bool = False  # transformers 4.55.1 to 4.57 count image rows 0, 0, 1, 2, …
+    adds_state: bool = False  # openpi's extra_delta_transform: it predicts action minus pose
+
+
+class Reading(NamedTuple):
+    """What a checkpoint's format says about it."""
+
+    processing: Processing
+    sampling: Sampling
+    quirks: Quirks
+    notes: tuple[str, ...]
+
+
 class Architecture(NamedTuple):
     vision: Stack
     backbone: Stack
@@ -84,7 +102,8 @@ class Blueprint:
     architecture: Architecture
     processing: Processing
     sampling: Sampling
+    quirks: Quirks
     cameras: tuple[str, ...]  # that are rendered. The model's other slots are black.
     precision: str | None
-    stored_in_bfloat16: bool
+    trained_in_bfloat16: bool
     use: Use

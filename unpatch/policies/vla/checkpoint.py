@@ -7,20 +7,11 @@ from typing import Any
 from unpatch.errors import UnpatchError
 from unpatch.kernels.seeds import digest
 from unpatch.policies.fingerprint import fingerprint
-from unpatch.policies.spec import Choices, PolicySpec, Use
-from unpatch.policies.vla import architectures, lerobot_format, openpi_format
-from unpatch.policies.vla.blueprint import Adapter, Blueprint
-from unpatch.policies.vla.files import (
-    CHECKPOINT_FILES,
-    TOKENIZER_FILES,
-    Stored,
-    find_tensor,
-    list_tensors,
-    locate,
-    named_in,
-    read_json,
-    weight_files,
-)
+from unpatch.policies.spec import OPTIONAL_METHODS, Choices, PolicySpec, Use
+from unpatch.policies.vla import architectures, folders, lerobot_format, openpi_format
+from unpatch.policies.vla.blueprint import Adapter, Architecture, Blueprint
+from unpatch.policies.vla.files import Stored, list_tensors, read_json, weight_files
+from unpatch.policies.vla.hub import Hub, named_in
 
 PUBLIC = {"smolvla": "HuggingFaceVLA/smolvla_libero", "pi05": "lerobot/pi05_libero_finetuned"}
 PAPER_PROBE_LAYER = {"smolvla": 9, "pi05": 5}
@@ -28,40 +19,73 @@ PAPER_SAE_K = {"smolvla": 6, "pi05": 12}
 
 
 def describe_vla(kind: str, choices: Choices, use: Use) -> PolicySpec:
-    folder = _folder(choices.checkpoint or PUBLIC[kind])
+    hub = Hub(use.commits)
+    name = choices.checkpoint or PUBLIC[kind]
+    folder = folders.checkpoint_folder(hub, name, kind, "The checkpoint")
     try:
-        blueprint, tensors, notes = _read(kind, folder, choices, use)
-    except (KeyError, TypeError, AttributeError) as error:
+        return _describe(kind, folder, hub, choices, use)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise UnpatchError(
             f"{folder}: its JSON files are not those of a {kind} checkpoint "
             f"({type(error).__name__}: {error}). Download or save it again."
         ) from error
-    adapter, backbone = blueprint.adapter, blueprint.architecture.backbone
-    files = (*blueprint.weights, *([adapter.file] if adapter else []), *_tokenizer_files(blueprint))
-    # By content: the same checkpoint in another place is the same policy.
-    prompt = blueprint.processing.prompt._replace(tokenizer="")
-    settings = (
-        blueprint.architecture,
-        blueprint.processing._replace(prompt=prompt),
-        blueprint.sampling,
-        blueprint.precision,
-        adapter and adapter[1:],
+
+
+def _describe(kind: str, folder: Path, hub: Hub, choices: Choices, use: Use) -> PolicySpec:
+    weights, adapter = _weights(kind, folder, hub)
+    tensors = list_tensors(weights)
+    _refuse_unmerged(folder, tensors)
+    from_openpi = kind == "pi05" and not folders.saved_by_lerobot(folder)
+    if from_openpi:
+        config = folders.config_in(folder)
+        reading = openpi_format.read(folder, config, tensors, choices)
+    else:
+        config = lerobot_format.DEFAULTS | read_json(folder / "config.json")
+        reading = lerobot_format.read(kind, folder, config, tensors, choices)
+    processing, sampling, quirks, notes = reading
+
+    cameras = tuple(sorted(choices.cameras or ("agent", "wrist")))
+    if lacking := [camera for camera in cameras if camera not in processing.slots]:
+        raise UnpatchError(
+            f"{folder} was trained with no {lacking[0]} camera, by the input_features of its "
+            "config.json and by its statistics. "
+            f"Set policy.cameras: [{', '.join(processing.slots)}]."
+        )
+    architecture = _architecture(kind, folder, config, tensors, hub)
+    tokenizer, tokenizer_files = folders.tokenizer_files(
+        hub, choices.tokenizer or named_in(folder, processing.prompt.tokenizer)
     )
-    from_openpi = not _saved_by_lerobot(folder)
+    blueprint = Blueprint(
+        kind=kind,
+        weights=weights,
+        adapter=adapter,
+        # An adapter's base is stored as it was published, whatever the adapter was trained in.
+        trained_in_bfloat16=architectures.is_bfloat16(kind, tensors) or quirks.rounded_rope,
+        architecture=architecture,
+        tokenizer=tokenizer,
+        processing=processing,
+        sampling=sampling,
+        quirks=quirks,
+        cameras=cameras,
+        precision=choices.precision,
+        use=use,
+    )
+    files = (*weights, *([adapter.file] if adapter else []), *tokenizer_files)
     return PolicySpec(
         kind=kind,
-        weights=digest(fingerprint(files), settings),
+        weights=digest(fingerprint(files), _settings(blueprint)),
         source=blueprint,
         files=files,
-        abilities=frozenset({"estimate", "visual_encoder", "embed_words"}),
+        abilities=OPTIONAL_METHODS,
         parameters=sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        commits=hub.commits,
         notes=notes,
-        cameras=blueprint.cameras,
+        cameras=cameras,
         # lerobot hands its policies the frames as rendered.
         image_size=openpi_format.IMAGE_SIZE if from_openpi else use.render_size,
-        chunk=blueprint.sampling.chunk,
-        width=backbone.width,
-        editable_layers=max(blueprint.architecture.read_layers),
+        chunk=sampling.chunk,
+        width=architecture.backbone.width,
+        editable_layers=max(architecture.read_layers),
         probe_layer=PAPER_PROBE_LAYER[kind],
         sae_k=PAPER_SAE_K[kind],
         batch_size=1,
@@ -69,86 +93,45 @@ def describe_vla(kind: str, choices: Choices, use: Use) -> PolicySpec:
     )
 
 
-def _read(
-    kind: str, folder: Path, choices: Choices, use: Use
-) -> tuple[Blueprint, dict[str, Stored], tuple[str, ...]]:
-    config = _config(folder)
-    weights, adapter = _weights(folder)
-    tensors = list_tensors(weights)
-    _refuse_unmerged(folder, tensors)
-    notes: tuple[str, ...] = ()
-    if _saved_by_lerobot(folder) or kind == "smolvla":
-        if (saved_kind := read_json(folder / "config.json").get("type")) != kind:
-            raise UnpatchError(
-                f"policy.kind is {kind}, but {folder} holds a {saved_kind or 'different'} model."
-            )
-        if choices.chunk or choices.state_in_prompt is not None:
-            raise UnpatchError(
-                f"policy.chunk and policy.state_in_prompt are for openpi's checkpoints. {folder} "
-                "is lerobot's, and has its own settings."
-            )
-        config = lerobot_format.DEFAULTS | config
-        processing = lerobot_format.read_processing(folder, config)
-        sampling = lerobot_format.read_sampling(config)
-    else:
-        processing = openpi_format.read_processing(folder, config, choices)
-        sampling = openpi_format.read_sampling(config, choices)
-        notes = openpi_format.assumptions(config, choices)
-
-    cameras = tuple(sorted(choices.cameras or ("agent", "wrist")))
-    if lacking := [camera for camera in cameras if camera not in processing.slots]:
-        raise UnpatchError(
-            f"{folder} has no {lacking[0]} camera among the input_features of its config.json. "
-            f"If it was trained without, set policy.cameras: [{', '.join(processing.slots)}]."
-        )
-    queries = f"{architectures.PLACES[kind].backbone}.layers.0.self_attn.q_proj.weight"
-    blueprint = Blueprint(
-        kind=kind,
-        weights=weights,
-        adapter=adapter,
-        stored_in_bfloat16=find_tensor(tensors, queries).dtype == "BF16",
-        architecture=(
-            architectures.pi05(tensors) if kind == "pi05" else architectures.smolvla(folder, config)
-        ),
-        tokenizer=_tokenizer(choices.tokenizer or named_in(folder, processing.prompt.tokenizer)),
-        processing=processing,
-        sampling=sampling,
-        cameras=cameras,
-        precision=choices.precision,
-        use=use,
-    )
-    return blueprint, tensors, notes
+def _settings(blueprint: Blueprint) -> list[Any]:
+    """All beside its files that decides a model's actions. No place is among them, since the same
+    checkpoint in another place is the same policy."""
+    prompt = blueprint.processing.prompt._replace(tokenizer="")
+    return [
+        blueprint.architecture,
+        blueprint.processing._replace(prompt=prompt),
+        blueprint.sampling,
+        blueprint.precision,
+        blueprint.adapter and blueprint.adapter[1:],
+        # Only those that it has, so that a new quirk leaves other checkpoints' keys as they are.
+        *(name for name, applies in blueprint.quirks._asdict().items() if applies),
+    ]
 
 
-def _folder(name: Path | str) -> Path:
-    folder = locate(name, CHECKPOINT_FILES, "The checkpoint")
-    if not folder.is_dir():
-        raise UnpatchError(f"policy.checkpoint: {folder} is a file. Give the folder that holds it.")
-    if (folder / "pretrained_model").is_dir():  # one step of lerobot's training
-        return folder / "pretrained_model"
-    from_jax = (folder / "params").is_dir() or (folder / "_METADATA").exists()
-    if from_jax and not (folder / "model.safetensors").exists():
-        raise UnpatchError(
-            f"{folder} is a JAX checkpoint. Convert it first: unpatch convert FOLDER NEW_FOLDER"
-        )
-    return folder
-
-
-def _config(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-
-
-def _saved_by_lerobot(folder: Path) -> bool:
-    return "type" in _config(folder) or (folder / "policy_preprocessor.json").exists()
-
-
-def _weights(folder: Path) -> tuple[tuple[Path, ...], Adapter | None]:
+def _weights(kind: str, folder: Path, hub: Hub) -> tuple[tuple[Path, ...], Adapter | None]:
     if not any(folder.glob("adapter_*")):
         return weight_files(folder), None
-    adapter, base = lerobot_format.read_adapter(folder)
+    adapter, name = lerobot_format.read_adapter(folder)
     remedy = f"It is the base_model_name_or_path in {folder / 'adapter_config.json'}."
-    found = locate(named_in(folder, base), CHECKPOINT_FILES, "The adapter's base model", remedy)
-    return weight_files(found), adapter
+    what = "The adapter's base model"
+    base = folders.checkpoint_folder(hub, named_in(folder, name), kind, what, remedy)
+    if any(base.glob("adapter_*")):
+        raise UnpatchError(
+            f"{what} {base} is an adapter too. Merge that one with peft's merge_and_unload(), and "
+            f"name the result instead. {remedy}"
+        )
+    return weight_files(base), adapter
+
+
+def _architecture(
+    kind: str, folder: Path, config: dict[str, Any], tensors: dict[str, Stored], hub: Hub
+) -> Architecture:
+    if kind == "pi05":
+        return architectures.pi05(tensors)
+    remedy = f"It is the vlm_model_name in {folder / 'config.json'}."
+    name = named_in(folder, config["vlm_model_name"])
+    backbone = hub.locate(name, ["config.json"], "The backbone", remedy)
+    return architectures.smolvla(folder, config, read_json(backbone / "config.json"))
 
 
 def _refuse_unmerged(folder: Path, tensors: dict[str, Stored]) -> None:
@@ -157,25 +140,3 @@ def _refuse_unmerged(folder: Path, tensors: dict[str, Stored]) -> None:
             f"{folder} holds unmerged LoRA tensors, such as {name}. Save the adapter on its own "
             "with peft's save_pretrained(), or merge it with merge_and_unload()."
         )
-
-
-def _tokenizer(name: Path | str) -> Path:
-    remedy = (
-        "Or set policy.tokenizer to a folder that holds it or, for π0.5, to openpi's "
-        "paligemma_tokenizer.model, which is not gated."
-    )
-    return locate(name, TOKENIZER_FILES, "The tokenizer", remedy)
-
-
-def _tokenizer_files(blueprint: Blueprint) -> list[Path]:
-    place = blueprint.tokenizer
-    if place.is_file():
-        return [place]
-    files = sorted({path for pattern in TOKENIZER_FILES for path in place.glob(pattern)})
-    # transformers would make an empty tokenizer from a config alone.
-    if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & {path.name for path in files}:
-        raise UnpatchError(
-            f"The tokenizer {place} lacks tokenizer.json. Download it again (`hf auth login` "
-            "first, if it is gated), or set policy.tokenizer."
-        )
-    return [path for path in files if path.is_file()]

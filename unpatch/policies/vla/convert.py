@@ -11,8 +11,10 @@ import safetensors.torch
 import torch
 
 from unpatch.errors import UnpatchError
-from unpatch.policies.vla.architectures import PI05
-from unpatch.policies.vla.openpi_format import find_statistics
+from unpatch.policies.paths import refuse_remote_target, refuse_url
+from unpatch.policies.vla.architectures import PI05, PI05_TIED_VOCABULARY
+from unpatch.policies.vla.folders import STEP, refuse_several_steps
+from unpatch.policies.vla.openpi_format import read_statistics
 
 Named = Iterator[tuple[str, np.ndarray]]
 # As openpi's transformers names it.
@@ -20,16 +22,20 @@ VISION = f"{PI05.vision}.vision_model"
 
 
 def convert(
-    source: Path, target: Path, chunk: int, state_in_prompt: bool, precision: str, lora_scale: float
+    source: Path,
+    target: Path,
+    chunk: int | None,
+    state_in_prompt: bool | None,
+    precision: str,
+    lora_scale: float,
 ) -> int:
-    """Returns the number of weights into which LoRA was merged."""
+    """Returns the number of weights into which LoRA was merged. A setting that is None is not
+    recorded, so that each run says what it assumed."""
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UnpatchError(f"{target} already exists. Choose a new or empty folder.")
-    source = source.absolute()
-    source = source.parent if source.name == "params" else source
-    if not (source / "params").is_dir():
-        raise UnpatchError(f"{source} is not an openpi JAX checkpoint: it has no `params` folder.")
-    statistics = find_statistics(source)
+    refuse_remote_target(target)
+    source = _jax_checkpoint(source)
+    statistics, _, _ = read_statistics(source)
     params = _Params(_restore(source / "params"), lora_scale)
     tensors = {
         name: torch.tensor(np.ascontiguousarray(array)).to(_dtype(name, array, precision))
@@ -46,9 +52,24 @@ def convert(
         shutil.copyfile(statistics, folder / statistics.relative_to(source))
         safetensors.torch.save_file(tensors, folder / "model.safetensors")
         config = {"action_horizon": chunk, "discrete_state_input": state_in_prompt}
-        (folder / "config.json").write_text(json.dumps(config | {"precision": precision}, indent=2))
+        given = {key: value for key, value in config.items() if value is not None}
+        (folder / "config.json").write_text(json.dumps(given | {"precision": precision}, indent=2))
         folder.replace(target)
     return params.merged
+
+
+def _jax_checkpoint(source: Path) -> Path:
+    refuse_url(source, "The checkpoint")
+    if not source.is_dir():
+        raise UnpatchError(f"{source} is not a folder. Give the one that holds `params`.")
+    source = source.absolute()
+    source = source.parent if source.name == "params" else source
+    if (source / "params").is_dir():
+        return source
+    if any(source.glob("*.safetensors")) or (source / STEP).is_dir():
+        raise UnpatchError(f"{source} needs no converting. Give it as policy.checkpoint.")
+    refuse_several_steps(source, str(source))
+    raise UnpatchError(f"{source} is not an openpi JAX checkpoint: it has no `params` folder.")
 
 
 class _Params:
@@ -125,7 +146,7 @@ def _vision(params: _Params) -> Named:
 
 def _language(params: _Params) -> Named:
     table = params.take("llm/embedder/input_embedding")
-    yield "paligemma_with_expert.paligemma.lm_head.weight", table  # tied to the embeddings
+    yield PI05_TIED_VOCABULARY, table
     for place, suffix in ((PI05.backbone, ""), (PI05.expert, "_1")):
         layers = f"{place}.layers.{{}}"
         queries = params.attention(f"llm/layers/attn/q_einsum{suffix}").mT

@@ -30,10 +30,12 @@ class Layout(NamedTuple):
     mask: Tensor
 
     @classmethod
-    def of(cls, positions: Tensor, visible: Tensor, stack: Stack) -> Layout:
-        """`visible` is (batch, query, key), with one query if all see the same."""
+    def of(cls, positions: Tensor, visible: Tensor, stack: Stack, rounded: bool = False) -> Layout:
+        """`visible` is (batch, query, key), with one query if all see the same. If `rounded`,
+        RoPE's frequencies have the precision of bfloat16."""
         exponents = torch.arange(0, stack.head_size, 2, device=positions.device) / stack.head_size
-        angles = positions[:, :, None, None] / ROPE_BASE**exponents
+        places, wavelengths = positions[:, :, None, None], ROPE_BASE**exponents
+        angles = places * (1 / wavelengths).bfloat16().float() if rounded else places / wavelengths
         sharers = stack.heads // stack.kv_heads if visible.shape[1] > 1 else 1
         return cls(angles.cos(), angles.sin(), visible.repeat(1, sharers, 1)[:, None])
 
@@ -161,10 +163,15 @@ class CrossBlock(Block):
 
 
 def read_prefix(
-    blocks: Sequence[Block], hidden: Tensor, valid: Tensor, visible: Tensor, hooks: Hooks
+    blocks: Sequence[Block],
+    hidden: Tensor,
+    valid: Tensor,
+    visible: Tensor,
+    hooks: Hooks,
+    rounded_rope: bool = False,
 ) -> list[Memory]:
     """Each layer's keys and values. They come from its input, so an edit reaches the later ones."""
-    layout = Layout.of(valid.cumsum(1) - 1, visible, blocks[0].stack)
+    layout = Layout.of(valid.cumsum(1) - 1, visible, blocks[0].stack, rounded_rope)
     memories = []
     for layer, block in enumerate(blocks[:-1]):
         hidden, memory = block(hidden, layout)

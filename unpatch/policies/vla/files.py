@@ -1,4 +1,4 @@
-"""Finds a checkpoint's files, in a folder or on the hub, and reads what is small."""
+"""Finds the files in a checkpoint's folder, and reads what is small."""
 
 import json
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from unpatch.errors import UnpatchError
+from unpatch.policies.paths import refuse_lfs_pointer
 
-CHECKPOINT_FILES = ("*.json", "model*.safetensors", "adapter_*", "policy_*", "tokenizer/*")
-TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "config.json")
+_PICKLES = ("*.bin", "*.pth", "*.ckpt", "*model*.pt")
 
 
 class Stored(NamedTuple):
@@ -20,44 +20,10 @@ class Stored(NamedTuple):
     dtype: str
 
 
-def locate(name: Path | str, patterns: Sequence[str], what: str, remedy: str = "") -> Path:
-    """A path as it is; a hub name, which may end in `@revision`, once downloaded."""
-    if isinstance(name, Path):
-        if not name.exists():
-            raise UnpatchError(f"{what} {name} does not exist. {remedy}".strip())
-        return name
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError
-
-    repository, _, revision = name.partition("@")
-    try:
-        return Path(
-            snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns))
-        )
-    except GatedRepoError as error:
-        raise UnpatchError(
-            f"{what} {name} is gated. Accept its terms on the Hugging Face hub, and run "
-            f"`hf auth login`. {remedy}".strip()
-        ) from error
-    except Exception as error:  # the hub's client and its transport have many kinds of error
-        cause = str(error).strip().partition("\n")[0]
-        raise UnpatchError(
-            f"{what} {name} is not a folder, and the Hugging Face hub did not give it ({cause}). "
-            f"If it is private or gated, run `hf auth login`. {remedy}".strip()
-        ) from error
-
-
-def named_in(folder: Path, name: str) -> Path | str:
-    """What a checkpoint's own files point to: a path, perhaps inside it, or a hub name."""
-    for path in (folder / name, Path(name).absolute()):
-        if path.exists():
-            return path
-    return Path(name) if name.startswith(("/", ".")) else name
-
-
 def required(path: Path, remedy: str = "Download or copy the checkpoint again, whole.") -> Path:
     if not path.is_file():
         raise UnpatchError(f"The checkpoint {path.parent} lacks {path.name}. {remedy}")
+    refuse_lfs_pointer(path)
     return path
 
 
@@ -70,6 +36,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> tuple[Path, ...]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    pickled = (path for pattern in _PICKLES for path in folder.glob(pattern))
+    if not (single.exists() or index.exists()) and any(pickled):
+        raise UnpatchError(
+            f"{folder} holds pickled weights, which unpatch does not read. Save them as "
+            "model.safetensors."
+        )
     if single.exists() or not index.exists():
         return (required(single),)
     shards = sorted(set(read_json(index)["weight_map"].values()))

@@ -6,17 +6,22 @@ from typing import Any
 import safetensors.numpy
 
 from unpatch.errors import UnpatchError
-from unpatch.policies.vla import statistics
+from unpatch.policies.actions import Gripper, absolute_poses
+from unpatch.policies.spec import Choices
+from unpatch.policies.vla import conventions, statistics
+from unpatch.policies.vla.architectures import PI05_VOCABULARY, SMOLVLA
 from unpatch.policies.vla.blueprint import (
     ACTION_SIZE,
     STATE_SIZE,
     Adapter,
     Processing,
     Prompt,
+    Quirks,
+    Reading,
     Sampling,
     Scale,
 )
-from unpatch.policies.vla.files import list_tensors, read_json, required
+from unpatch.policies.vla.files import Stored, find_tensor, list_tensors, read_json, required
 
 STATE_TEMPLATE = "Task: {task}, State: {state};\nAction: "
 CAMERA_NAMES = {
@@ -55,15 +60,58 @@ _NEWLINE, _STATE_PROMPT = (
     "pi05_prepare_state_tokenizer_processor_step",
 )
 _WITHOUT_EFFECT = ("to_batch_processor", "device_processor")
+_SHIFTED_NOTE = (
+    "This SmolVLA was trained in float32 by an older lerobot, and was run with exact image "
+    "positions. If it was trained under transformers 4.55.1 to 4.57, as lerobot 0.4 installs, it "
+    "learnt shifted ones: set policy.shifted_positions to true. Otherwise set it to false."
+)
 Steps = dict[str, dict[str, Any]]
 
 
-def read_sampling(config: dict[str, Any]) -> Sampling:
+def read(
+    kind: str, folder: Path, config: dict[str, Any], tensors: dict[str, Stored], choices: Choices
+) -> Reading:
+    if choices.chunk or choices.state_in_prompt is not None:
+        raise UnpatchError(
+            f"policy.chunk and policy.state_in_prompt are for openpi's checkpoints. {folder} "
+            "is lerobot's, and has its own settings."
+        )
+    processing = _processing(folder, config, choices.gripper)
     steps = config.get("num_steps") or config["num_inference_steps"]
-    return Sampling(config["chunk_size"], steps, config["min_period"], config["max_period"])
+    sampling = Sampling(config["chunk_size"], steps, config["min_period"], config["max_period"])
+    if kind == "pi05":
+        padded = choices.pad_state
+        quirks = Quirks(
+            padded_state=_trained_by_0_4(folder, config, tensors) if padded is None else padded,
+            rounded_rope=config.get("dtype") == "bfloat16",
+        )
+        return Reading(processing, sampling, quirks, ())
+    quirks = Quirks(shifted_positions=bool(choices.shifted_positions))
+    in_doubt = choices.shifted_positions is None and _may_be_shifted(config, tensors)
+    return Reading(processing, sampling, quirks, (_SHIFTED_NOTE,) if in_doubt else ())
 
 
-def read_processing(folder: Path, config: dict[str, Any]) -> Processing:
+def _trained_by_0_4(folder: Path, config: dict[str, Any], tensors: dict[str, Stored]) -> bool:
+    """A checkpoint does not name its lerobot. The commit that stopped padding the state, between
+    0.4.4 and 0.5.0, also untied the word embeddings, which have been saved on their own since."""
+    if not any(folder.glob("adapter_*")):
+        return PI05_VOCABULARY not in tensors
+    if "use_relative_actions" in config:  # a key since 0.5.1
+        return False
+    raise UnpatchError(
+        f"The adapter in {folder} was trained by lerobot 0.4 or 0.5.0. These give π0.5 different "
+        "prompts, and its files do not say which it was. Set policy.pad_state: true for 0.4, or "
+        "false for 0.5.0."
+    )
+
+
+def _may_be_shifted(config: dict[str, Any], tensors: dict[str, Stored]) -> bool:
+    """In bfloat16, rounding hides the fault. `pretrained_revision` is a key since lerobot 0.6."""
+    patches = find_tensor(tensors, f"{SMOLVLA.vision}.embeddings.patch_embedding.weight")
+    return patches.dtype == "F32" and "pretrained_revision" not in config
+
+
+def _processing(folder: Path, config: dict[str, Any], gripper: Gripper | None) -> Processing:
     for option in UNSUPPORTED:
         if config.get(option):
             raise _unsupported(folder, f"sets {option}")
@@ -75,13 +123,27 @@ def read_processing(folder: Path, config: dict[str, Any]) -> Processing:
     if before[_NORMALISE]["config"]["norm_map"].get("VISUAL", "IDENTITY") != "IDENTITY":
         raise _unsupported(folder, "normalises its images")
     renamed = before[_RENAME]["config"]["rename_map"] if _RENAME in before else {}
+    state = _scale(folder, before[_NORMALISE], "observation.state", "STATE", STATE_SIZE)
+    actions = _scale(folder, after[_UNNORMALISE], "action", "ACTION", ACTION_SIZE)
+    _refuse_absolute_control(folder)
+    demonstrated = _statistics(folder, after[_UNNORMALISE], "action")
+    conventions.check_motion(*demonstrated)
+    conventions.check_gripper(*demonstrated, gripper)
+    conventions.check_state(*_statistics(folder, before[_NORMALISE], "observation.state"))
+    images, _ = _statistics(folder, before[_NORMALISE], "observation.images")
     return Processing(
-        _slots(folder, config, renamed),
-        _scale(folder, before[_NORMALISE], "observation.state", "STATE", STATE_SIZE),
-        _scale(folder, after[_UNNORMALISE], "action", "ACTION", ACTION_SIZE),
-        statistics.action_range(*_statistics(folder, after[_UNNORMALISE], "action")),
+        _slots(folder, config, renamed, {name.partition(".")[0] for name in images}),
+        state,
+        conventions.with_liberos_gripper(actions, gripper),
+        conventions.action_range(*demonstrated, gripper),
         _prompt(folder, before),
     )
+
+
+def _refuse_absolute_control(folder: Path) -> None:
+    file = folder / "train_config.json"
+    if file.exists() and (read_json(file).get("env") or {}).get("control_mode") == "absolute":
+        raise absolute_poses("The checkpoint", f"{file} has control_mode: absolute")
 
 
 def read_adapter(folder: Path) -> tuple[Adapter, str]:
@@ -129,14 +191,21 @@ def _prompt(folder: Path, steps: Steps) -> Prompt:
     return Prompt(template, _STATE_PROMPT in steps, config["max_length"], config["tokenizer_name"])
 
 
-def _slots(folder: Path, config: dict[str, Any], renamed: dict[str, str]) -> tuple[str, ...]:
-    """lerobot would drop or mask a camera whose name it does not know."""
+def _slots(
+    folder: Path, config: dict[str, Any], renamed: dict[str, str], with_statistics: set[str]
+) -> tuple[str, ...]:
+    """lerobot masks a camera that its config lists and its data lack, and we leave it out."""
     in_the_data = {new: old for old, new in renamed.items()}
+    names = {
+        key: in_the_data.get(key, key).rpartition(".")[2]
+        for key, feature in config["input_features"].items()
+        if feature["type"] == "VISUAL"
+    }
+    # The statistics are the data's, so they show which cameras it had. Not all include cameras.
+    seen = [key for key in names if with_statistics & {names[key], key.rpartition(".")[2]}]
     slots = []
-    for key, feature in config["input_features"].items():
-        name = in_the_data.get(key, key).rpartition(".")[2]
-        if feature["type"] != "VISUAL" or name.startswith(MASKED_CAMERAS):
-            continue
+    for key in seen or [key for key in names if not names[key].startswith(MASKED_CAMERAS)]:
+        name = names[key]
         camera = next((camera for camera in CAMERA_NAMES if name in CAMERA_NAMES[camera]), None)
         if camera is None or camera in slots:
             raise UnpatchError(
@@ -166,7 +235,8 @@ def _statistics(folder: Path, step: dict[str, Any], key: str) -> tuple[dict[str,
     file = required(folder / step["state_file"])
     list_tensors([file])  # explains a damaged file
     arrays = safetensors.numpy.load_file(file)
-    return {name.removeprefix(f"{key}."): array for name, array in arrays.items()}, file
+    own = (name for name in arrays if name.startswith(f"{key}."))
+    return {name.removeprefix(f"{key}."): arrays[name] for name in own}, file
 
 
 def _unsupported(folder: Path, what: str) -> UnpatchError:

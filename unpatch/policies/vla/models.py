@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unpatch.policies.protocol import Hooks
-from unpatch.policies.vla.architectures import PI05, SMOLVLA
+from unpatch.policies.vla.architectures import PI05, PI05_TIED_VOCABULARY, PI05_VOCABULARY, SMOLVLA
 from unpatch.policies.vla.blueprint import STATE_SIZE, Blueprint, Sampling, Stack
 from unpatch.policies.vla.decoder import (
     Block,
@@ -74,6 +74,8 @@ class SmolVLA(FlowModel):
         style = Style(_llama_norm, nn.SiLU())
         backbone, expert = tensors / SMOLVLA.backbone, tensors / SMOLVLA.expert
         self.visual_encoder = VisualEncoder(tensors, SMOLVLA, sizes, bias=False)
+        if blueprint.quirks.shifted_positions:
+            self.visual_encoder.shift_positions()
         table = backbone.take("embed_tokens.weight", -1, sizes.backbone.width)
         self.vocabulary = frozen(table.to(tensors.dtype))
         # The state is padded with zeros, which the rest of the matrix would multiply.
@@ -126,9 +128,9 @@ class Pi05(FlowModel):
         super().__init__(tensors, width)
         backbone, expert = tensors / PI05.backbone, tensors / PI05.expert
         self.visual_encoder = VisualEncoder(tensors, PI05, sizes, bias=True)
-        name = f"{PI05.backbone}.embed_tokens.weight"
-        tied = "paligemma_with_expert.paligemma.lm_head.weight"  # often the only one saved
-        name = tied if tied in tensors and name not in tensors else name
+        self.rounded_rope = blueprint.quirks.rounded_rope
+        only_tied = PI05_TIED_VOCABULARY in tensors and PI05_VOCABULARY not in tensors
+        name = PI05_TIED_VOCABULARY if only_tied else PI05_VOCABULARY
         self.vocabulary = frozen(tensors.take(name, -1, sizes.backbone.width).to(tensors.dtype))
 
         times = _time_embeddings(blueprint.sampling, width).to(tensors.device)
@@ -147,10 +149,12 @@ class Pi05(FlowModel):
     def read(self, prefix: Prefix, actions: int, hooks: Hooks) -> Context:
         hidden = torch.cat([prefix.images, self.embed_words(prefix.words)], dim=1)
         valid = F.pad(prefix.word_is_real, (prefix.images.shape[1], 0), value=True)
-        memories = read_prefix(self.backbone, hidden, valid, valid[:, None], hooks)
+        memories = read_prefix(
+            self.backbone, hidden, valid, valid[:, None], hooks, self.rounded_rope
+        )
         positions = valid.sum(1, keepdim=True) + torch.arange(actions, device=valid.device)
         visible = F.pad(valid, (0, actions), value=True)[:, None]
-        layout = Layout.of(positions, visible, self.sizes.expert)
+        layout = Layout.of(positions, visible, self.sizes.expert, self.rounded_rope)
         return [(layout, memory) for memory in memories]
 
 

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unpatch.policies.actions import GRIPPER
 from unpatch.policies.protocol import Hooks, Observation
 from unpatch.policies.vla.acceleration import Replayed, compile_for_inference
 from unpatch.policies.vla.blueprint import ACTION_SIZE, Blueprint, Scale
@@ -20,15 +22,15 @@ class FlowPolicy:
     def __init__(self, blueprint: Blueprint, device: str) -> None:
         self._blueprint, self._device = blueprint, torch.device(device)
         # bfloat16 weights widen without loss, and most processors are far slower on them.
-        narrow = blueprint.stored_in_bfloat16 and self._device.type != "cpu"
+        narrow = blueprint.trained_in_bfloat16 and self._device.type != "cpu"
         self.precision = getattr(
             torch, blueprint.precision or ("bfloat16" if narrow else "float32")
         )
         tensors = Tensors(blueprint, device, self.precision)
         self.model: FlowModel = MODELS[blueprint.kind](tensors, blueprint).eval()
         tensors.refuse_leftovers()
-        _, state, actions, action_range, prompt = blueprint.processing
-        self.prompter = Prompter(prompt, blueprint.tokenizer, blueprint.use.instructions)
+        _, state, actions, action_range, _ = blueprint.processing
+        self.prompter = Prompter(blueprint, len(self.model.vocabulary))
         self._state, self._actions, self._range = (
             _Scale(scale, device) for scale in (state, actions, action_range)
         )
@@ -41,7 +43,7 @@ class FlowPolicy:
         if self.model.causal:  # so actions that will not be taken need not be made
             noisy = noisy[:, : self._blueprint.use.executed]
         noisy = self._flow(self.read(observation, noisy.shape[1], hooks), noisy)
-        return self._actions.restored(noisy[..., :ACTION_SIZE])
+        return self._in_liberos_units(noisy, observation)
 
     def accelerate(self, on: bool) -> None:
         """For a GPU, and calls of one shape. Results change by rounding."""
@@ -60,7 +62,13 @@ class FlowPolicy:
     def estimate(self, observation: Observation, hooks: Hooks) -> Tensor:
         """The whole flow in one step."""
         actions = self.noise(observation.noise_seeds) - self.first_velocity(observation, hooks)
-        return self._range.normalised(self._actions.restored(actions[..., :ACTION_SIZE]))
+        return self._range.normalised(self._in_liberos_units(actions, observation))
+
+    def _in_liberos_units(self, normalised: Tensor, observation: Observation) -> Tensor:
+        actions = self._actions.restored(normalised[..., :ACTION_SIZE])
+        if self._blueprint.quirks.adds_state:
+            actions = actions + F.pad(observation.state[:, None, :GRIPPER], (0, 1))
+        return actions
 
     def first_velocity(self, observation: Observation, hooks: Hooks) -> Tensor:
         noise = self.noise(observation.noise_seeds)

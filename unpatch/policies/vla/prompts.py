@@ -9,18 +9,28 @@ import torch
 from torch import Tensor
 
 from unpatch.errors import UnpatchError
-from unpatch.policies.vla.blueprint import STATE_SIZE, Prompt
+from unpatch.policies.vla.blueprint import STATE_SIZE, Blueprint
 
 BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
+ZERO_BIN, PADDED_SIZE = 128, 32
 Encode = Callable[[str, bool], list[int]]  # of a text, with or without special tokens
 
 
 class Prompter:
-    """Pads to the longest prompt that `instructions` can give: one shape, with little waste."""
+    """Pads to the longest prompt that a run's instructions can give, so calls have one shape."""
 
-    def __init__(self, prompt: Prompt, tokenizer: Path, instructions: Sequence[str]) -> None:
-        self._prompt = prompt
-        self._encode = functools.lru_cache(4096)(_read_tokenizer(tokenizer))
+    def __init__(self, blueprint: Blueprint, vocabulary: int) -> None:
+        """`vocabulary` is the number of tokens that the model knows."""
+        self._prompt, instructions = blueprint.processing.prompt, blueprint.use.instructions
+        encode, tokens = _read_tokenizer(blueprint.tokenizer)
+        # A model's table is rounded up, and a tokenizer may add a few tokens of its own.
+        if abs(tokens - vocabulary) > 0.05 * vocabulary:
+            raise UnpatchError(
+                f"The tokenizer {blueprint.tokenizer} is another model's: it has {tokens} tokens, "
+                f"and this model has {vocabulary}. Set policy.tokenizer to the model's own."
+            )
+        self._encode = functools.lru_cache(4096)(encode)
+        self._padding = [ZERO_BIN] * (PADDED_SIZE - STATE_SIZE) * blueprint.quirks.padded_state
         longest_bin = max(range(-1, 256), key=lambda bin: len(self._encode(f" {bin}", False)))
         lengths = [len(self.ids(text, [longest_bin] * STATE_SIZE)) for text in instructions]
         self.slots = max(lengths, default=0)
@@ -40,7 +50,8 @@ class Prompter:
         if prompt.cleans:
             instruction = instruction.strip().replace("_", " ").replace("\n", " ")
         text = prompt.template.format(
-            task=instruction.removesuffix("\n"), state=" ".join(map(str, state_bins))
+            task=instruction.removesuffix("\n"),
+            state=" ".join(map(str, [*state_bins, *self._padding])),
         )
         ending = self._encode("\n", False) if prompt.newline_apart else []
         return (self._encode(text, True) + ending)[: prompt.most_tokens]
@@ -52,17 +63,19 @@ def _padded(rows: list[list[int]], slots: int, device: torch.device) -> tuple[Te
     return ids.clamp(min=0), ids >= 0
 
 
-def _read_tokenizer(path: Path) -> Encode:
+def _read_tokenizer(path: Path) -> tuple[Encode, int]:
+    """And how many tokens it has."""
     try:
         if path.is_file():
             from sentencepiece import SentencePieceProcessor
 
             pieces = SentencePieceProcessor(model_file=str(path))
-            return lambda text, special: pieces.encode(text, add_bos=special)
+            return lambda text, special: pieces.encode(text, add_bos=special), len(pieces)
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(path)
-        return lambda text, special: tokenizer.encode(text, add_special_tokens=special)
+        size = len(tokenizer)
+        return lambda text, special: tokenizer.encode(text, add_special_tokens=special), size
     except Exception as error:  # each library has its own kinds of error for a foreign file
         raise UnpatchError(
             f"The tokenizer {path} cannot be read ({error}). Set policy.tokenizer to a folder "

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from unpatch.errors import UnpatchError
-from unpatch.policies.vla.blueprint import ACTION_SIZE, Scale
+from unpatch.policies.vla.blueprint import Scale
 
 NEEDED = {
     "MEAN_STD": ("mean", "std"),
@@ -34,12 +34,8 @@ def scale(
     return Scale(tuple(first.tolist()), tuple((np.where(spread, spread, 1e-8) / 2).tolist()), 1.0)
 
 
-def action_range(statistics: Mapping[str, Any], file: Path) -> Scale:
-    """UADA's bounds are the quantiles. Without any, they are LIBERO's own."""
-    for mode in ("QUANTILES", "MIN_MAX"):
-        if all(statistics.get(name) is not None for name in NEEDED[mode]):
-            return scale(statistics, mode, ACTION_SIZE, "action", file, slack=1e-6)
-    return identity(ACTION_SIZE)
+def has(statistics: Mapping[str, Any], mode: str) -> bool:
+    return all(statistics.get(name) is not None for name in NEEDED[mode])
 
 
 def _vector(

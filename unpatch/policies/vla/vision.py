@@ -30,6 +30,12 @@ class VisualEncoder(nn.Module):
         outputs = {places.projector: sizes.backbone.width}
         self.projection = tensors.linear(stack.width * self.shuffle**2, bias, False, **outputs)
 
+    def shift_positions(self) -> None:
+        """Numbers the rows and the columns of patches 0, 0, 1, 2, …"""
+        side = self.resolution // self.stride
+        places = (torch.arange(side) - 1).clamp(min=0)
+        self.positions = frozen(self.positions[(side * places[:, None] + places).flatten()])
+
     def forward(self, images: Tensor, hooks: Hooks | None = None) -> Tensor:
         """(..., 3, size, size) in [0, 1] to (..., token, width), row by row."""
         leading, pixels = images.shape[:-3], images.flatten(0, -4)
