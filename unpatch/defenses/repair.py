@@ -16,6 +16,7 @@ from unpatch.attacks.recipe import Frames, State
 from unpatch.defenses.protocol import Guard, Rows, Verdict
 from unpatch.kernels import scenery
 from unpatch.kernels.album import Album, album_of
+from unpatch.kernels.lighting import Lighting
 from unpatch.kernels.patch import to_pixels
 from unpatch.kernels.seeds import derive_seed
 
@@ -27,6 +28,16 @@ LEAST_THRESHOLD = 0.02
 STEEPNESS = 4  # a cell without any strangeness has a logit of −4
 UNCHANGED = 0.01  # in a cell's colour and contrast
 MOST_STRANGE_SHARE = 0.4  # of the image: past it, this is another scene and not a patch
+# Other lighting is believed only if it explains this share of the image, so that no smaller patch
+# can pass for it.
+LEAST_EXPLAINED = 0.1
+FAINT = -3  # the logit from which a cell needs explaining
+# Nor may it put more than this share outside the ranges, by even a trace. Where a moving camera
+# has wide ranges, a large patch could otherwise choose the lighting.
+MOST_UPSET, TRACE = 0.02, LEAST_THRESHOLD / 4
+BLANK = 0.05  # a dead or covered camera: no two of its cells differ by more in brightness
+
+type Place = tuple[int, int]  # a scene, and one of its hand positions
 
 
 class Caught(NamedTuple):
@@ -92,24 +103,45 @@ class Repair:
     def guard(self, rows: Rows) -> Guard:
         return _Repairing(self, rows)
 
-    def evidence(self, seen: Tensor, instructions: Sequence[str], states: Tensor) -> Tensor:
-        """A logit for each cell, (batch, camera, 1, cell, cell): above zero, it is a patch's."""
+    def places(self, instructions: Sequence[str], states: Tensor) -> list[list[Place]]:
+        """Where each row may be. An unknown instruction may belong to any scene."""
         hands = states.numpy(force=True)[:, None, :3]
         nearest = scenery.distances(hands, self._poses).argmin(-1).tolist()
-        chosen = []
-        for cameras, instruction, poses in zip(seen, instructions, nearest, strict=True):
-            scenes = self._scenes_by_instruction.get(_number_of(instruction), range(len(poses)))
-            chosen.append(self._best_fit(cameras, [(scene, poses[scene]) for scene in scenes]))
-        return self._logits(seen, chosen)
+        known, anywhere = self._scenes_by_instruction, range(len(self._poses))
+        return [
+            [(scene, poses[scene]) for scene in known.get(_number_of(instruction), anywhere)]
+            for instruction, poses in zip(instructions, nearest, strict=True)
+        ]
 
-    def _best_fit(self, cameras: Tensor, places: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    def evidence(self, seen: Tensor, places: Sequence[Sequence[Place]]) -> Tensor:
+        """A logit for each cell, (batch, camera, 1, cell, cell): above zero, it is a patch's."""
+        return self._logits(seen, list(map(self._best_fit, seen, places)))
+
+    def relit(
+        self, seen: Tensor, camera: int, places: Sequence[Place], logits: np.ndarray
+    ) -> tuple[Lighting, np.ndarray]:
+        """One image's lighting, and its logits under it. Mostly, these are the `logits` given."""
+        found, most = (Lighting(), logits), (logits > FAINT).mean() - LEAST_EXPLAINED
+        for place in places if most >= 0 else ():
+            ranges = self._ranges[place][:, camera].float()
+            lighting = Lighting.of(seen, ranges)
+            strange = lighting.strangeness(seen, ranges)
+            fitted = Lighting().strangeness(seen, ranges) <= TRACE
+            if (fitted & (strange > TRACE)).float().mean() > MOST_UPSET:
+                continue
+            relit = (strange * self._steepness[camera] - STEEPNESS).numpy(force=True)
+            if (left := (relit > FAINT).mean()) <= most:
+                found, most = (lighting, relit), left
+        return found
+
+    def _best_fit(self, cameras: Tensor, places: Sequence[Place]) -> Place:
         """By the frame, since a robot is told its instruction but not its room."""
         if len(places) == 1:
             return places[0]
         each = self._logits(cameras.expand(len(places), *cameras.shape), places)
         return places[int(each.sigmoid().flatten(1).sum(1).argmin())]
 
-    def _logits(self, seen: Tensor, places: Sequence[tuple[int, int]]) -> Tensor:
+    def _logits(self, seen: Tensor, places: Sequence[Place]) -> Tensor:
         lower, upper = torch.cat([self._ranges[place] for place in places], dim=1).float()
         strange = scenery.strangeness(seen.flatten(0, 1), lower, upper)
         return strange.unflatten(0, seen.shape[:2]) * self._steepness - STEEPNESS
@@ -119,10 +151,12 @@ class _Repairing(Guard):
     def __init__(self, defense: Repair, rows: Rows) -> None:
         self._defense, self._rows = defense, rows
         self._verdicts: dict[int, Verdict] = {}
+        self._places = defense.places(rows.instructions, rows.states)
+        self._gains: dict[tuple[int, int], float] = {}  # by row and camera
 
     def inspect(self, images: Tensor) -> None:
         seen = scenery.looks(images.flatten(0, 1)).unflatten(0, images.shape[:2])
-        logits = self._defense.evidence(seen, self._rows.instructions, self._rows.states)
+        logits = self._defense.evidence(seen, self._places)
         self.evidence = logits.flatten(1)
         self._seen, self._logits = seen.detach(), logits.numpy(force=True)
 
@@ -135,8 +169,8 @@ class _Repairing(Guard):
                 masks = self._true_masks(row) if told else self._masks(row, images.shape[-1])
                 for camera, mask in masks.items():
                     repaired = images.clone() if repaired is images else repaired
-                    fill = defense.albums[camera].filled
-                    repaired[row, camera] = fill(images[row, camera], mask.to(images.device))
+                    fill, gain = defense.albums[camera].filled, self._gains.get((row, camera), 1)
+                    repaired[row, camera] = fill(images[row, camera], mask.to(images.device), gain)
         return repaired
 
     def verdict(self, row: int) -> Verdict:
@@ -148,12 +182,23 @@ class _Repairing(Guard):
         self._verdicts[row] = Verdict(bool(masks))
         return masks
 
+    def _judged(self, row: int, camera: int) -> tuple[Lighting, np.ndarray] | None:
+        seen, lighting, logits = self._seen[row, camera], Lighting(), self._logits[row, camera]
+        if seen[0].max() - seen[0].min() < BLANK:
+            return None
+        if logits.max() > 0:
+            lighting, logits = self._defense.relit(seen, camera, self._places[row], logits)
+        is_known = lighting.can_be_allowed_for and (logits > 0).mean() <= MOST_STRANGE_SHARE
+        return (lighting, logits) if is_known else None
+
     def _masks(self, row: int, size: int) -> dict[int, Tensor]:
         masks, memory, scores = {}, {}, []
         before: dict[int, Caught] = self._rows.memories[row] or {}
-        for camera, logits in enumerate(self._logits[row]):
-            if (peak := logits.max()) > 0 and (logits > 0).mean() > MOST_STRANGE_SHARE:
+        for camera in range(len(self._logits[row])):
+            if not (judged := self._judged(row, camera)):
                 continue
+            lighting, logits = judged
+            self._gains[row, camera], peak = lighting.gain, logits.max()
             scores.append(float(expit(peak)))
             if peak > 0 or camera in before:
                 seen = self._seen[row, camera].numpy(force=True)
@@ -162,7 +207,7 @@ class _Repairing(Guard):
                 cells = scenery.marked(widened)[0].numpy()
                 if caught := before.get(camera):
                     change = np.abs(seen[:6, caught.cells] - caught.looks).max(0)
-                    cells[caught.cells] |= change < UNCHANGED
+                    cells[caught.cells] |= change < UNCHANGED + lighting.gain * lighting.noise
                 if cells.any():
                     memory[camera] = Caught(cells, seen[:6, cells])
                     masks[camera] = scenery.mask_from(torch.from_numpy(cells[None]), size)

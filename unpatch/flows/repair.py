@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
 from unpatch.config.defense import DefenseConfig
 from unpatch.flows.bench import Bench
 from unpatch.flows.frames import Origin, frames_from
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, once, recipe_key
 from unpatch.store.artefacts import Artefact
+
+LIGHTING_VERSION = 1  # of how repair allows for a frame's brightness and noise
 
 
 @once
@@ -19,14 +23,20 @@ def scenery(session: Session, bench: Bench, defense: DefenseConfig) -> Artefact:
 def _fitted(session: Session, origin: Origin) -> Artefact:
     bench, source = origin.bench, frames_from(session, origin)
 
+    # Allowing for lighting changes episodes only with a data set's frames or a moving camera.
+    # Episodes are keyed by the artefact's content, so the version is put there.
+    lit = origin.folder or "wrist" in bench.policy.cameras
+    version = {"lighting_version": np.array(LIGHTING_VERSION)} if lit else {}
+
     def make(runner: Runner) -> dict[str, Any]:
         from unpatch.defenses.repair import fit
 
-        return runner.pool.compute(bench.policy, fit, source.read())
+        return runner.pool.compute(bench.policy, fit, source.read()) | version
 
     # Frames are named by their instructions, which do not always tell their tasks apart.
     shared = len({task.instruction for task in bench.tasks}) < len(bench.tasks)
-    key = recipe_key(source.identity, *(task.name for task in bench.tasks if shared))
+    names = [task.name for task in bench.tasks if shared]
+    key = recipe_key(source.identity, *names, *map(int, version.values()))
     job = Job("learn scenes", "scenery", key, rough_seconds=10)
     fitted = session.artefact(job, make)
     if fitted.arrays:

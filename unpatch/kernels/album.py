@@ -32,9 +32,14 @@ class Album:
         places = torch.arange(THUMBNAIL, device=frames.device)
         self._say = (-(places[:, None] - places).abs() / REACH).exp()
 
-    def filled(self, image: Tensor, mask: Tensor) -> Tensor:
-        """`image` (3, size, size), whose pixels under `mask` (1, size, size) have no say at all."""
-        guess = self._guess(image.detach().masked_fill(mask, 0), mask.float())
+    def filled(self, image: Tensor, mask: Tensor, gain: float = 1) -> Tensor:
+        """`image` (3, size, size), whose pixels under `mask` (1, size, size) have no say at all.
+
+        It is `gain` times as bright as the clean frames.
+        """
+        guess = self._guess(image.detach().masked_fill(mask, 0) / gain, mask.float())
+        if gain != 1:
+            guess = (gain * guess).clamp(max=1)
         return torch.where(mask, F.interpolate(guess, image.shape[1:], mode="bilinear")[0], image)
 
     def _guess(self, image: Tensor, mask: Tensor) -> Tensor:

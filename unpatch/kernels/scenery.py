@@ -11,6 +11,7 @@ CELL = 4  # pixels along the side of what is judged, and repaired, as one
 SLACK = 1 / 32  # of the image's side: how far things may be from wherever they were seen
 POSES, POSE_SHARE = 16, 0.1  # hand positions in a scene, and the least of its frames for each
 DOUBT = 2.0  # as a logit
+LEAST_VARIANCE = 1e-4  # added to a cell's, since a square root has no gradient at zero
 
 
 def looks(images: Tensor) -> Tensor:
@@ -29,8 +30,19 @@ def looks(images: Tensor) -> Tensor:
 
     colours = images.movedim(1, -1).reshape(-1, 3 * CELL) @ axes
     colour = cell_means(colours)
-    contrast = (cell_means(colours * colours) - colour * colour + 1e-4).sqrt()
+    return looks_from(colour, cell_means(colours * colours) - colour * colour)
+
+
+def looks_from(colour: Tensor, variance: Tensor) -> Tensor:
+    """`looks` from each cell's mean and variance, both (image, 3, cell, cell)."""
+    contrast = (variance + LEAST_VARIANCE).sqrt()
     return torch.cat([colour, contrast, _mean_around(contrast)], dim=1)
+
+
+def noise_along_axes(device: torch.device) -> Tensor:
+    """(3, 1, 1): the variance along each colour axis, if each channel has noise of variance 1."""
+    axes, _ = _along_a_cell(device)
+    return axes[:3, :3].square().sum(0)[:, None, None]
 
 
 def ranges_by_pose(seen: Tensor, hands: Tensor) -> tuple[Tensor, Tensor]:
