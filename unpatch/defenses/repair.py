@@ -115,7 +115,7 @@ class Repair:
 
     def evidence(self, seen: Tensor, places: Sequence[Sequence[Place]]) -> Tensor:
         """A logit for each cell, (batch, camera, 1, cell, cell): above zero, it is a patch's."""
-        return self._logits(seen, list(map(self._best_fit, seen, places)))
+        return self._logits(seen, list(map(self._best_fit, seen, places, strict=True)))
 
     def relit(
         self, seen: Tensor, camera: int, places: Sequence[Place], logits: np.ndarray

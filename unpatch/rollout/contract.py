@@ -55,7 +55,8 @@ def check_class(policy: Any, device: str) -> None:
         evaluating = _tried(policy, device)
         for module in training:
             module.training = True
-    _tried(policy, device, seed=1)
+    if not any(np.isfinite(actions).all() for actions in (first, _tried(policy, device, seed=1))):
+        raise _breach(policy, "its actions are not finite. Check its weights and its precision.")
     if not _alike(first, _tried(policy, device), device):
         raise _breach(
             policy,
@@ -111,7 +112,7 @@ class _Disturbing(Hooks):
         if layer != self._disturbed:
             return hidden
         noise = torch.randn(hidden.shape[-1], generator=torch.Generator().manual_seed(0))
-        return hidden + 100 * (1 + hidden.abs().mean()) * noise.to(hidden)
+        return hidden + 10_000 * (1 + hidden.abs().mean()) * noise.to(hidden)
 
 
 def _check_fit_for_attacks(policy: Any, device: str) -> None:
