@@ -10,7 +10,7 @@ from unpatch.episode import Protection
 from unpatch.errors import UnpatchError
 from unpatch.flows.bench import Bench, resolve
 from unpatch.flows.cells import evaluation_cells
-from unpatch.flows.other_run import FinishedRun, config_of
+from unpatch.flows.other_run import FinishedRun, benches_of, config_of
 from unpatch.flows.planner import Planner
 from unpatch.store.folder import RunFolder
 from unpatch.store.place import Place
@@ -30,7 +30,7 @@ def serve(
         folder = RunFolder.existing(source) if is_run else RunFolder(empty)
         config = config_of(folder, overrides) if is_run else load_config(source, overrides)
         config = _with_one_defense(config, wanted.get("defense"))
-        benches = resolve(config, whole_chunks=True)
+        benches = benches_of(folder, config, True) if is_run else resolve(config, True)
         if len(benches) > 1:
             raise UnpatchError(
                 "The run has several policies, suites or seeds. Choose one of each by overrides, "
@@ -39,18 +39,18 @@ def serve(
         planner = FinishedRun(config, folder)
         cell, protection = _chosen(planner, benches[0], wanted)
 
-    import torch
-
+    from unpatch.actors import gpus
     from unpatch.policies.catalog import load
     from unpatch.rollout.inference import Inference
     from unpatch.rollout.server import PolicyServer
 
-    spec, device = benches[0].policy, "cuda" if torch.cuda.is_available() else "cpu"
+    spec, device = benches[0].policy, gpus.device()
     inference = Inference(load(spec, device), device, batch_size=1)
     for digest in protection.artefacts if protection else ():
         inference.add_artefact(digest, planner.artefacts[digest].arrays)
     with PolicyServer(spec, inference, protection, unchecked).listen(host, port) as server:
-        address = f"ws://{host}:{server.socket.getsockname()[1]}"
+        name = f"[{host}]" if ":" in host else host
+        address = f"ws://{name}:{server.socket.getsockname()[1]}"
         print(f"Serving {cell.policy} with {_settings(cell)} at {address}", flush=True)
         server.serve_forever()
 

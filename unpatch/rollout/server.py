@@ -2,6 +2,7 @@
 
 import contextlib
 import http
+import socket
 import threading
 import time
 from collections.abc import Mapping
@@ -40,10 +41,17 @@ class PolicyServer:
         self._unchecked, self._model = unchecked, threading.Lock()
 
     def listen(self, host: str, port: int) -> Server:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listening = socket.create_server((host, port), family=family)
+        except OSError as error:
+            raise UnpatchError(
+                f"Cannot listen on {host}, port {port}: {error.strerror}. Give another --port, "
+                "or one of this machine's addresses as --host."
+            ) from error
         return serve(
             self._converse,
-            host,
-            port,
+            sock=listening,
             origins=[None],  # a web page in the user's browser can reach loopback too
             compression=None,
             max_size=wire.LARGEST_MESSAGE,
@@ -64,8 +72,7 @@ class PolicyServer:
             connection.send(wire.pack(metadata))
             try:
                 self._answer_all(connection, episode)
-            except (UnpatchError, OSError, RuntimeError) as error:
-                # Such as a lack of memory, or the loss of a server behind this one.
+            except Exception as error:  # a user's class may raise anything
                 connection.send(f"unpatch cannot run the policy: {error}")
                 connection.close(CloseCode.INTERNAL_ERROR)
             finally:
