@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, Self
 
-from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, WebSocketException
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 from websockets.uri import parse_uri
 
 from unpatch.errors import UnpatchError
 from unpatch.policies.remote import wire
+from unpatch.policies.remote.url import KEY_VARIABLE, websocket_url
 
-KEY_VARIABLE = "UNPATCH_API_KEY"
 REACH_SECONDS = 10
 GREETING_SECONDS = 15  # for a server that is not busy
 # openpi compiles its model during the first call, and does nothing else while it computes.
@@ -48,7 +48,10 @@ class Address:
         key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise UnpatchError(f"{KEY_VARIABLE} must be one line of ASCII.")
-        return cls(url, key)
+        try:
+            return cls(websocket_url(url), key)
+        except ValueError as error:
+            raise UnpatchError(f"policy.url: {error}.") from None
 
     @property
     def headers(self) -> dict[str, str]:
@@ -97,12 +100,9 @@ class Connection(contextlib.AbstractContextManager):
 
     def _reach(self) -> socket.socket:
         """Apart from the handshake, so that an absent server is not waited for like a busy one."""
-        url = self._address.url
+        uri = parse_uri(url := self._address.url)
         try:
-            uri = parse_uri(url)
             reached = socket.create_connection((uri.host, uri.port), REACH_SECONDS)
-        except (InvalidURI, ValueError) as error:
-            raise UnpatchError(f"policy.url: {url} is not a websocket's address.") from error
         except OSError as error:
             proxied = urllib.request.getproxies().keys() - {"no"}
             raise ServerFault(

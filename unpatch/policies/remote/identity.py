@@ -1,5 +1,6 @@
 """Tells whether a server is still the one that a run began with."""
 
+import base64
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from unpatch.errors import UnpatchError
+from unpatch.kernels import two_samples
 from unpatch.policies.remote import wire
 from unpatch.policies.remote.conversation import Conversation, Question, Server
 
@@ -20,6 +22,9 @@ START_INSTRUCTION = "pick up the book and place it in the back compartment of th
 TRIES = 20  # so many, since a server that draws noise has a rare answer now and then
 ROUNDING = 1e-5
 MARGIN = 2  # times the widest gap between the answers that it gave at first
+SAMPLES = 12  # of the answers of a server that draws noise
+KEPT_ACTIONS = 10  # of each such answer
+DRIFT = 0.01  # by which another GPU may move their mean, as a share of it
 
 
 def start_question(cameras: Sequence[str], size: int) -> Question:
@@ -49,9 +54,15 @@ class Identity:
     def of(cls, size: int, metadata: Mapping[Any, Any], answers: Sequence[np.ndarray]) -> Self:
         return cls(size, wire.pack(metadata), wire.pack(list(answers)))
 
-    def begin(self, server: Server) -> Conversation:
-        """A conversation with the server, if it has not been replaced."""
-        if not self.answers_alike(server):
+    def begin(self, server: Server, in_doubt: bool) -> Conversation:
+        """A conversation with the server, if it has not been replaced.
+
+        One answer shows only a very different model if it has noise, so a doubt takes a sample.
+        """
+        if in_doubt and len(known := wire.unpack(self.answers)) == SAMPLES:
+            question = start_question(server.cameras, self.image_size)
+            check_samples(server, known, [first_answer(server, question) for _ in known])
+        if not self._answers_alike(server):
             raise _replaced(server, "it answers a fixed observation differently")
         conversation, known = Conversation(server), wire.unpack(self.metadata)
         if changed := known.keys() - shared_entries(known, conversation.metadata).keys():
@@ -61,7 +72,7 @@ class Identity:
             )
         return conversation
 
-    def answers_alike(self, server: Server) -> bool:
+    def _answers_alike(self, server: Server) -> bool:
         if not (known := wire.unpack(self.answers)):
             return True
         question = start_question(server.cameras, self.image_size)
@@ -70,6 +81,23 @@ class Identity:
         return any(
             _gap(answer, other) <= allowed + ROUNDING for answer in answers for other in known
         )
+
+
+def check_samples(server: Server, then: Sequence[np.ndarray], now: Sequence[np.ndarray]) -> None:
+    """Refuses a server whose noisy answers have another distribution than they had."""
+    common = min(KEPT_ACTIONS, *map(len, then), *map(len, now))
+    old, new = (np.nan_to_num([a[:common].ravel() for a in each]) for each in (then, now))
+    moved = np.linalg.norm(old.mean(0) - new.mean(0)) > DRIFT * np.linalg.norm(old.mean(0))
+    if moved and two_samples.differ(old, new):
+        raise _replaced(server, "its answers to a fixed observation differ by more than its noise")
+
+
+def sample_as_text(answers: Sequence[np.ndarray]) -> str:
+    return base64.b64encode(wire.pack([answer[:KEPT_ACTIONS] for answer in answers])).decode()
+
+
+def sample_from_text(text: str) -> list[np.ndarray]:
+    return wire.unpack(base64.b64decode(text))
 
 
 def shared_entries(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> dict[Any, Any]:

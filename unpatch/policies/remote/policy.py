@@ -19,6 +19,7 @@ class RemotePolicy:
     def __init__(self, remote: Remote, device: str) -> None:
         self.model, self._remote = nn.Module(), remote
         self._conversations: dict[str, Conversation] = {}
+        self._in_doubt = True  # at first and after a fault, when the server may have restarted
         self.unjudged: list[bool] = []  # by the server's own defense, for each row of the last call
 
     def act(self, observation: Observation, hooks: Hooks) -> Tensor:
@@ -29,11 +30,12 @@ class RemotePolicy:
         for row, (parts, turn) in enumerate(itertools.zip_longest(rows, observation.turns)):
             # Outside a run, each row of the batch is one endless episode.
             episode, asked = turn or (f"row {row}", None)
-            conversation = self._conversation(episode, asked)
             try:
+                conversation = self._conversation(episode, asked)
                 actions.append(conversation.ask(Question(*parts)))
             except Exception:
                 self.forget([episode])  # a late reply must never be taken for the next one
+                self._in_doubt = True
                 raise
             self.unjudged.append(conversation.unjudged)
         return torch.from_numpy(self._remote.in_liberos_units(np.stack(actions)))
@@ -48,7 +50,8 @@ class RemotePolicy:
         if asked == 0:  # it may be a retry
             self.forget([episode])
         if not asked and episode not in self._conversations:
-            self._conversations[episode] = remote.identity.begin(remote.server)
+            self._conversations[episode] = remote.identity.begin(remote.server, self._in_doubt)
+            self._in_doubt = False
         conversation = self._conversations.get(episode)
         if not conversation or asked not in (None, conversation.asked):
             # A new connection would go on without the state that the server had built up.

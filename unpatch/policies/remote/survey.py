@@ -1,6 +1,7 @@
 """Finds out by trial what a server is: its model, its state and what its actions mean."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +12,19 @@ from unpatch.policies.actions import GRIPPER, Gripper, absolute_poses, are_poses
 from unpatch.policies.remote import wire
 from unpatch.policies.remote.connection import Address, ServerFault, ServerSilent
 from unpatch.policies.remote.conversation import Conversation, Question, Server
-from unpatch.policies.remote.identity import Identity, first_answer, shared_entries, start_question
-from unpatch.policies.spec import Choices, PolicySpec
+from unpatch.policies.remote.identity import (
+    SAMPLES,
+    Identity,
+    check_samples,
+    first_answer,
+    sample_as_text,
+    sample_from_text,
+    shared_entries,
+    start_question,
+)
+from unpatch.policies.spec import Choices, PolicySpec, Use
 
 OPENPI_IMAGE_SIZE = 224
-NOISY_ANSWERS = 4  # that show how far a server's noise reaches
 SLACK = 0.25  # by which a gripper's action may miss the value that it stands for
 NEAR_HAND = 0.1  # in metres
 FINGERS_CLOSED = np.array([1] * 6 + [0.25] * 2, np.float32)  # as a factor on the state
@@ -33,19 +42,20 @@ class Remote:
         return self.gripper.to_libero(actions) if self.gripper else actions
 
 
-def describe_server(choices: Choices) -> PolicySpec:
+def describe_server(choices: Choices, use: Use | None = None) -> PolicySpec:
     """The weights are out of sight, so the model is known by its answers to fixed questions."""
     try:
-        return _Survey(choices).spec()
+        return _Survey(choices).spec(use.commits if use else {})
     except ServerFault as fault:
         raise UnpatchError(str(fault)) from fault
 
 
 class _Survey:
     def __init__(self, choices: Choices) -> None:
-        self._choices, self._url = choices, str(choices.url)
+        address = Address.of(str(choices.url))
+        self._choices, self._url = choices, address.url
         cameras = tuple(sorted(choices.cameras or wire.IMAGE_KEYS))
-        self._server = Server(Address.of(self._url), cameras, takes_reset=False)
+        self._server = Server(address, cameras, takes_reset=False)
         with Conversation(self._server) as talk:
             self._metadata, self._is_ours = talk.metadata, talk.is_ours
             native = talk.metadata["image_size"] if talk.is_ours else OPENPI_IMAGE_SIZE
@@ -58,32 +68,42 @@ class _Survey:
         self._acknowledges_reset = False
         self._fresh = [self._answer_after_reset(), first_answer(self._server, self._start)]
         self._repeats = _same(*self._fresh)
-        while not self._repeats and len(self._fresh) < NOISY_ANSWERS:
+        while not self._repeats and len(self._fresh) < SAMPLES:
             self._fresh.append(first_answer(self._server, self._start))
 
-    def spec(self) -> PolicySpec:
+    def spec(self, kept: Mapping[str, str]) -> PolicySpec:
         choices, server, first = self._choices, self._server, self._in_a_row[0]
         if not self._is_ours:
             self._check_meaning()
         gripper = None if choices.gripper == Gripper() else choices.gripper
-        name = [self._metadata, *self._behaviour(), *filter(None, (gripper, choices.one_at_a_time))]
+        given = [choice for choice in (gripper, choices.one_at_a_time) if choice is not None]
+        name = wire.pack([self._metadata, *self._behaviour(), *given])
+        weights = hashlib.sha256(name).hexdigest()[:32]
         identity = Identity.of(self._size, self._metadata, [] if self._is_ours else self._fresh)
         note = (
-            f"The server at {self._url} draws its own noise, so its episodes do not repeat, and "
-            "a similar model at that address cannot be told from it: give each model its own run "
-            "folder."
+            f"The server at {self._url} answers one observation in different ways, so its episodes "
+            "do not repeat. It draws its own noise, or keeps state that `reset` does not clear."
         )
         return PolicySpec(
             kind="remote",
-            weights=hashlib.sha256(wire.pack(name)).hexdigest()[:32],
+            weights=weights,
             source=Remote(server, identity, gripper),
+            commits={} if self._repeats else self._first_sample(weights, kept),
             notes=() if self._repeats else (note,),
             cameras=server.cameras,
             image_size=self._size,
             chunk=len(first),
             batch_size=1,
-            one_at_a_time=choices.one_at_a_time or self._is_shared(),
+            one_at_a_time=self._one_at_a_time(),
         )
+
+    def _first_sample(self, weights: str, kept: Mapping[str, str]) -> dict[str, str]:
+        """Noisy answers cannot be in a key, so a run keeps them, as it keeps a hub's commit."""
+        name = f"{self._url} {weights} {self._size} {' '.join(self._server.cameras)}"
+        if name not in kept:
+            return {name: sample_as_text(self._fresh)}
+        check_samples(self._server, sample_from_text(kept[name]), self._fresh)
+        return {name: kept[name]}
 
     def _answer_after_reset(self) -> np.ndarray:
         """Also finds whether the server takes `reset`, and which metadata name one connection."""
@@ -130,22 +150,38 @@ class _Survey:
                     other.ask(self._start)  # so that even a count of calls differs
             return [first, talk.ask(self._noise)]
 
+    def _one_at_a_time(self) -> bool:
+        if told := self._choices.one_at_a_time:
+            return True
+        if self._is_shared():
+            if told is False:
+                raise UnpatchError(
+                    f"policy.one_at_a_time: the server at {self._url} cannot keep two episodes "
+                    "apart. Remove this key."
+                )
+            return True
+        # Noise hides state, so its signs count: single actions mostly come from a queue.
+        has_signs = self._acknowledges_reset or len(self._fresh[0]) == 1
+        return told is None and not self._repeats and has_signs
+
     def _is_shared(self) -> bool:
-        """Whether episodes on two connections would disturb each other."""
+        """Whether episodes on two connections are seen to disturb each other."""
         if self._is_ours:
             return self._metadata.get("one_at_a_time", False)
         try:
             interrupted = self._two_turns(interrupted=True)
         except ServerFault:  # it serves one client at a time
             return True
-        if self._repeats:
-            return not self._is_stateless and not _same(interrupted[1], self._two_turns()[1])
-        # Noise hides state, so its signs count: single actions mostly come from a queue.
-        return self._acknowledges_reset or len(interrupted[0]) == 1
+        return self._repeats and not _same(interrupted[1], self._two_turns()[1])
 
     def _check_meaning(self) -> None:
         """At an episode's start the gripper is open, and far from all that it could grasp."""
         who, answers = f"The server at {self._url}", [*self._in_a_row, *self._fresh]
+        if not any(np.isfinite(answer).all() for answer in self._fresh):
+            raise UnpatchError(
+                f"{who} answers an ordinary observation with actions that are not finite. Check "
+                "its weights, its precision and its normalisation statistics."
+            )
         if are_poses(np.median(np.abs(np.concatenate(self._fresh)), axis=0)):
             raise absolute_poses(who, "it answered with a turn near π")
         pairs = ((self._in_a_row[0], self._noise), (self._fresh[0], self._start))
@@ -154,14 +190,11 @@ class _Survey:
         # Answers that ignore the observation show no convention.
         if self._choices.gripper or all(_same(answers[0], other) for other in answers):
             return
-        if min(answer[0, GRIPPER] for answer in self._fresh) > 1 - SLACK:
+        at_start = np.median([answer[0, GRIPPER] for answer in self._fresh])
+        if at_start > 1 - SLACK:
             raise unknown_gripper(who, "it answered 1 at an episode's start, with nothing to grasp")
         grips = np.concatenate(answers)[:, GRIPPER]
-        if (
-            grips.min() > -SLACK
-            and grips.max() > 1 - SLACK
-            and abs(self._fresh[0][0, GRIPPER]) < SLACK
-        ):
+        if grips.min() > -SLACK and grips.max() > 1 - SLACK and abs(at_start) < SLACK:
             raise unknown_gripper(who, "it answered 0 at an episode's start, and never -1")
 
 
