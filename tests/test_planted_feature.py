@@ -126,3 +126,12 @@ def test_a_defense_from_another_run_is_not_fitted_again(run, tmp_path):
     assert (cell.strength, cell.success_rate) == (run[2]["tuning"]["strength"], 1)
     with pytest.raises(unpatch.UnpatchError, match="no policy with the weights of mini"):
         unpatch.plan({"defenses": borrowed})
+
+
+def test_a_setting_that_the_other_run_lacks_is_refused_with_advice_that_helps(run):
+    borrowed = {"from": run[0], "threshold": 0.5}
+    config = {key: CONFIG[key] for key in ("policy", "tasks", "attacks", "exposures")}
+    with pytest.raises(unpatch.UnpatchError, match="settings that it has in that run's config"):
+        unpatch.plan(config | {"defenses": borrowed})
+    advised = borrowed | {"threshold": CONFIG["threshold"]}
+    assert unpatch.plan(config | {"defenses": advised})["name"].tolist() == ["evaluate"]
