@@ -197,3 +197,22 @@ def test_a_defense_may_act_anywhere_and_remember_without_touching_other_rows(
     assert not np.array_equal(edited.actions, plain)
     assert (edited.memory, after.memory) == (5, None)
     assert np.array_equal(actions(inference), plain)
+
+
+def test_a_defenses_edit_of_the_visual_encoder_reaches_its_own_rows(monkeypatch):
+    class Seeing:
+        model = torch.nn.Module()
+
+        def act(self, observation, hooks):
+            return hooks.vision(0, torch.ones(len(observation.state), 1, 5, 7))[:, 0]
+
+    class Blinding(Meddler):
+        def guard(self, rows):
+            guard = Guard()
+            guard.vision = lambda layer, hidden: 0 * hidden
+            return guard
+
+    monkeypatch.setitem(DEFENSES, "blinding", Blinding)
+    calls = [a_call(), a_call(protection=Protection("blinding", (), "always", 1.0))]
+    replies = Inference(Seeing(), "cpu", 2).answer(calls)
+    assert [reply.actions.mean() for reply in replies] == [1, 0]

@@ -22,17 +22,17 @@ def actions_of(policy: Any, observation: Observation, hooks: Hooks) -> np.ndarra
     result, rows = policy.act(observation, hooks), len(observation.state)
     if not isinstance(result, Tensor | np.ndarray):
         raise _breach(policy, f"`act` returns a {type(result).__name__}, not a tensor of actions.")
-    actions = result if isinstance(result, Tensor) else torch.from_numpy(result.copy())
+    if not (result.is_floating_point() if isinstance(result, Tensor) else result.dtype.kind == "f"):
+        raise _breach(
+            policy,
+            f"`act` returns {result.dtype}, not floats. Turn tokens or bins into LIBERO's units.",
+        )
+    actions = result if isinstance(result, Tensor) else torch.from_numpy(result.astype(np.float32))
     if actions.ndim != 3 or actions.shape[::2] != (rows, 7) or not actions.numel():
         raise _breach(
             policy,
             f"`act` returns the shape {tuple(actions.shape)} for a batch of {rows}. It must return "
             "(batch, chunk, 7), also for a chunk of one action.",
-        )
-    if not actions.is_floating_point():
-        raise _breach(
-            policy,
-            f"`act` returns {actions.dtype}, not floats. Turn tokens or bins into LIBERO's units.",
         )
     return actions.detach().to("cpu", torch.float32, copy=True).numpy()
 
