@@ -26,6 +26,7 @@ from unpatch.policies.protocol import Observation
 from unpatch.rollout.inference import Inference
 from unpatch.rollout.loop import rollout
 from unpatch.sim.simulators import FastSimulator
+from unpatch.sim.tasks import Task
 
 REPAIR, ORACLE = (
     Protection("repair", ("fitted",), mode, 1.0) for mode in ("repair", "oracle_mask")
@@ -286,3 +287,67 @@ def test_an_adaptive_patch_hides_from_the_probe_or_meets_the_edit(mini, inferenc
     assert evidence(mini, unseen, defense, hiding) < 0.5 * evidence(mini, unseen, defense, fighting)
     undefended = adapted(mini, unseen, (replace(gated, strength=0.0), defense[1]))
     assert not np.array_equal(fighting["patch"], undefended["patch"])
+
+
+def lit(images, gain, sigma=0):
+    grain = np.random.default_rng(0).normal(0, sigma, images.shape)
+    return (float(gain) * images + grain).round().clip(0, 255).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("gain", "sigma"), [(0.5, 0), (0.9, 0), (1.2, 0), (1, 3), (1, 8), (0.8, 4)]
+)
+def test_other_lighting_is_no_patch_and_hides_none(known, unseen, gain, sigma):
+    patched = unseen.images.copy()
+    patched[:, 0, 91:120, 3:32] = noise(29)
+    clean, attacked = (
+        observation(replace(unseen, images=lit(images, gain, sigma)))
+        for images in (unseen.images, patched)
+    )
+    _, guard = known.applied(clean)
+    assert not any(v.gate or v.unjudged for v in map(guard.verdict, range(len(patched))))
+    mended, _ = known.applied(attacked)
+    changed = (mended.images != attacked.images)[:, 0].any(1)
+    assert changed[:, 91:120, 3:32].float().mean() > 0.97
+    assert changed.sum((1, 2)).max() <= (29 + 12) ** 2
+    error = (mended.images - clean.images)[..., 91:120, 3:32]
+    assert error.mean().abs() < 2 / 255  # the fill has the frame's brightness
+
+
+def half_covered(images):
+    images[:, :96, :96] = noise(96)
+    return images
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda images: lit(images, 0.3),
+        lambda images: lit(images, 1, 20),
+        lambda images: images[..., ::-1],
+        lambda images: images[:, ::-1, ::-1],
+        np.zeros_like,
+        half_covered,
+    ],
+)
+def test_a_frame_that_no_lighting_explains_is_not_judged(inference, unseen, spoil):
+    call = a_call(unseen, 3, protection=REPAIR)
+    (reply,) = inference.answer([replace(call, frames=spoil(call.frames))])
+    assert reply.unjudged and not reply.gate
+
+
+def test_tasks_with_one_instruction_keep_their_own_scenes(mini, unseen):
+    count, elsewhere = len(unseen.images), unseen.images[..., ::-1]
+    both = Frames(
+        np.concatenate([unseen.images, elsewhere]),
+        np.tile(unseen.states, (2, 1)),
+        2 * unseen.instructions,
+        [Task("libero_90", 0)] * count + [Task("libero_90", 1)] * count,
+    )
+    inference = Inference(mini, "cpu", 1)
+    inference.add_artefact("fitted", repair.fit(None, "cpu", both))
+    here = a_call(unseen, 3, protection=REPAIR)
+    piece_of_the_other = shown(inference, elsewhere[3, 0, 91:120, 3:32].copy(), (3, 91))
+    calls = [here, replace(here, frames=elsewhere[3]), replace(here, exposure=piece_of_the_other)]
+    replies = inference.answer(calls)
+    assert [(r.gate, r.unjudged) for r in replies] == [(False, False)] * 2 + [(True, False)]

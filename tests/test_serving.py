@@ -2,26 +2,31 @@
 
 import contextlib
 import http.client
+import socket
 import subprocess
 import sys
-import threading
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
+import torch
 from openpi_client import msgpack_numpy
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
+from servers import like_openpi, running
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
-from websockets.sync.server import serve
 
 import unpatch
+from unpatch.attacks.recipe import Frames
+from unpatch.defenses import repair
 from unpatch.defenses.catalog import DEFENSES
 from unpatch.defenses.protocol import Guard, Verdict
-from unpatch.episode import Protection
-from unpatch.policies.catalog import describe
+from unpatch.episode import Call, Protection
+from unpatch.policies.catalog import describe, load
 from unpatch.policies.remote import wire
+from unpatch.policies.remote.identity import start_question
 from unpatch.rollout.inference import Inference
 from unpatch.rollout.server import PolicyServer
 
@@ -33,23 +38,6 @@ def a_request(size=128):
     state = np.array([-0.1, 0.0, 0.7, 3.14, 0, 0, 0.04, -0.04])
     images = {"observation/image": image, "observation/wrist_image": image}
     return images | {"observation/state": state, "prompt": "pick up the book"}
-
-
-@contextlib.contextmanager
-def running(server):
-    with server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
-
-
-def like_openpi(infer):
-    def converse(connection):
-        connection.send(msgpack_numpy.packb({}))
-        for message in connection:
-            reply = infer(msgpack_numpy.unpackb(message))
-            connection.send(reply if isinstance(reply, str) else msgpack_numpy.packb(reply))
-
-    return running(serve(converse, "127.0.0.1", 0, max_size=None))
 
 
 class Counting:
@@ -89,6 +77,7 @@ def test_each_connection_has_its_own_defense_state(url):
     [
         ({"observation/state": np.zeros(7)}, "8 finite numbers"),
         ({"observation/image": np.full((8, 8, 3), 200.0)}, "RGB image"),
+        ({"observation/image": np.zeros((1, 1, 3), np.uint8)}, "is 1 × 1 pixels"),
         ({"prompt": 3}, "not a text"),
         (
             {"prompt": {b"__ndarray__": 1, b"data": bytes(8), b"dtype": "O", b"shape": [1]}},
@@ -100,6 +89,66 @@ def test_a_bad_request_is_explained_and_ends_only_its_connection(url, change, ca
     with pytest.raises(RuntimeError, match=cause):
         WebsocketClientPolicy(url).infer(a_request() | change)
     assert "actions" in WebsocketClientPolicy(url).infer(a_request())
+
+
+class Reaching:
+    """Its actions are the square root of the hand's height."""
+
+    model = torch.nn.Module()
+
+    def act(self, observation, hooks):
+        return observation.state[:, 2, None, None].sqrt().repeat(1, 5, 7)
+
+
+START = start_question(("agent", "wrist"), 128)
+
+
+@contextlib.contextmanager
+def repairing(unchecked=False):
+    spec = replace(describe("mini"), cameras=("agent", "wrist"))
+    inference = Inference(Reaching(), "cpu", 1)
+    frames = Frames(START.frames[None], START.state[None], [START.instruction])
+    inference.add_artefact("fitted", repair.fit(None, "cpu", frames))
+    protection = Protection("repair", ("fitted",), "repair", 1.0)
+    server = PolicyServer(spec, inference, protection, unchecked)
+    with running(server.listen("127.0.0.1", 0)) as url:
+        yield url
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"observation/image": START.frames[0, ..., ::-1]}, "cannot judge"),
+        ({"observation/wrist_image": 0 * START.frames[1]}, "cannot judge"),
+        ({"observation/state": -START.state}, "not finite"),
+    ],
+)
+def test_a_doubtful_frame_gets_an_error_and_no_actions_unless_asked_for(change, cause):
+    clean = dict(zip(wire.IMAGE_KEYS.values(), START.frames, strict=True))
+    clean |= {wire.STATE_KEY: START.state, wire.PROMPT_KEY: START.instruction}
+    with repairing() as url, repairing(unchecked=True) as careless:
+        client = WebsocketClientPolicy(url)
+        with pytest.raises(RuntimeError, match=f"sends no actions.*{cause}"):
+            client.infer(clean | change)
+        assert not client.infer(clean)["defense"]["unjudged"]
+        verdict = WebsocketClientPolicy(careless).infer(clean | change)["defense"]
+        assert verdict["unjudged"] == (verdict["score"] is None) == (cause == "cannot judge")
+
+
+def test_an_evaluation_of_our_server_counts_its_unjudged_calls():
+    with repairing() as url:
+        inference = Inference(load(describe("remote", url=url)), "cpu", 1)
+        calls = [Call(f, START.state, START.instruction, 0) for f in (START.frames, ~START.frames)]
+        assert [reply.unjudged for reply in inference.answer(calls)] == [False, True]
+
+
+def test_a_port_that_is_taken_is_named(mini):
+    server = PolicyServer(describe("mini"), Inference(mini, "cpu", 1), None)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(unpatch.UnpatchError, match=r"Address already in use.*another --port"),
+    ):
+        server.listen(*taken.getsockname())
 
 
 def test_health_is_reported_and_web_pages_are_refused(url):
