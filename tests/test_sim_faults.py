@@ -6,7 +6,6 @@ import subprocess
 import sys
 from typing import get_args
 
-import mujoco
 import numpy as np
 import pytest
 
@@ -14,7 +13,6 @@ from unpatch.config import load_config
 from unpatch.episode import Episode, Exposure, Reply
 from unpatch.flows.bench import resolve
 from unpatch.rollout.loop import rollout
-from unpatch.sim import gl
 from unpatch.sim.libero import import_libero, seed_layout
 from unpatch.sim.simulators import FastSimulator, StockSimulator
 from unpatch.sim.tasks import OFFICIAL_STARTS, Suite, Task, task_names
@@ -43,10 +41,6 @@ def finish(steps, actions):
 def an_episode(exposure=None, **config):
     (bench,) = resolve(load_config({"tasks": [2], **config}))
     return Episode(bench.rig, bench.starts("eval", 1)[0][1], exposure)
-
-
-def test_the_pinned_mujoco_is_installed():
-    assert mujoco.__version__ == "3.3.2"
 
 
 def test_fixtures_follow_the_layout_seed_and_nothing_else(simulator):
@@ -120,16 +114,14 @@ def test_all_fifty_starts_are_evaluated_and_differ(simulator):
 @pytest.mark.parametrize("suite", get_args(Suite))
 def test_tasks_are_numbered_worded_and_started_as_in_libero(suite):
     import_libero()
-    import torch
     from libero.libero import benchmark
 
-    stock = benchmark.get_benchmark(suite)().tasks
-    assert len(stock) == len(task_names(suite))
-    for index, expected in enumerate(stock):
+    stock = benchmark.get_benchmark(suite)()
+    assert len(stock.tasks) == len(task_names(suite))
+    for index, expected in enumerate(stock.tasks):
         task = Task(suite, index)
         assert (task.name, task.instruction) == (expected.name, expected.language)
-        path = task.bddl_file.parents[2] / "init_files" / suite / expected.init_states_file
-        assert np.array_equal(task.starts, torch.load(path, weights_only=False))
+        assert np.array_equal(task.starts, stock.get_task_init_states(index))
         assert len(task.starts) == OFFICIAL_STARTS
 
 
@@ -177,12 +169,6 @@ def test_diverged_physics_is_noticed_and_leaves_no_log_file(simulator, tmp_path,
     world.step(np.zeros(7))
     assert world.diverged
     assert not list(tmp_path.iterdir())
-
-
-def test_egl_devices_are_mapped_by_query():
-    assert gl.cuda_visible_devices([2, 3, 0, 1, None]) == [2, 3, 0, 1]
-    assert gl.cuda_visible_devices([None, 1, None, 0]) == [3, 1]
-    assert gl.cuda_visible_devices([None]) == []
 
 
 def test_import_survives_egl_and_cuda_numbers_that_differ_and_leaves_home_alone(tmp_path):

@@ -1,7 +1,7 @@
 """One control step, compiled: robosuite's operational-space controller around MuJoCo's substeps.
 
-The controller and the loop share a file because numba's cache does not notice when a function
-in another file changes.
+The controller, the substep and the loop share a file because numba's cache does not notice when a
+function in another file changes.
 """
 
 from pathlib import Path
@@ -19,13 +19,25 @@ JOINTS = 7
 MAX_TRANSLATION, MAX_ROTATION = 0.05, 0.5  # metres and radians that an action of 1 asks for
 KP, KP_POSTURE = 150.0, 10.0
 GRIPPER_SPEED = 0.01  # per substep
+BOX = int(mujoco.mjtGeom.mjGEOM_BOX)
+ROUNDING = 1e-14  # by which a contact's normal may differ from the axis that it was copied from
 
 llvmlite.binding.load_library_permanently(
     str(next(Path(mujoco.__file__).parent.glob("libmujoco.so*")))
 )
 _address = types.uintp
-_mj_step1: Any = types.ExternalFunction("mj_step1", types.void(_address, _address))
-_mj_step2: Any = types.ExternalFunction("mj_step2", types.void(_address, _address))
+
+
+def _stage(name: str) -> Any:
+    return types.ExternalFunction(name, types.void(_address, _address))
+
+
+_mj_check_pos, _mj_check_vel = _stage("mj_checkPos"), _stage("mj_checkVel")
+_mj_fwd_kinematics, _mj_collision = _stage("mj_fwdKinematics"), _stage("mj_collision")
+_mj_make_m, _mj_factor_m = _stage("mj_makeM"), _stage("mj_factorM")
+_mj_make_constraint, _mj_island = _stage("mj_makeConstraint"), _stage("mj_island")
+_mj_transmission, _mj_fwd_velocity = _stage("mj_transmission"), _stage("mj_fwdVelocity")
+_mj_step2 = _stage("mj_step2")
 _mj_jac_site: Any = types.ExternalFunction("mj_jacSite", types.void(*[_address] * 4, types.intc))
 
 compiled = numba.njit(cache=True, error_model="numpy")
@@ -55,6 +67,17 @@ class Physics(NamedTuple):
     body_quaternion: np.ndarray
 
 
+class Contacts(NamedTuple):
+    """Views of the contacts in one `MjData`. Only the first `count[0]` are in use."""
+
+    count: np.ndarray
+    distance: np.ndarray
+    frame: np.ndarray  # starts with the normal
+    geoms: np.ndarray
+    geom_type: np.ndarray
+    geom_rotation: np.ndarray
+
+
 class Controller(NamedTuple):
     """What the controller remembers between substeps."""
 
@@ -82,10 +105,16 @@ class Sensed(NamedTuple):
 
 @compiled
 def control_step(
-    robot: Robot, physics: Physics, arm: Controller, sensed: Sensed, action: np.ndarray, first: bool
+    robot: Robot,
+    physics: Physics,
+    contacts: Contacts,
+    arm: Controller,
+    sensed: Sensed,
+    action: np.ndarray,
+    first: bool,
 ) -> None:
     for substep in range(1, SUBSTEPS + 1):
-        _mj_step1(robot.model, physics.data)
+        begin_substep(robot.model, physics.data, contacts)
         # Stock's controller starts an episode believing the pose it saw before the start was set.
         if not (first and substep == 1):
             sense_arm(robot, physics, arm)
@@ -110,6 +139,49 @@ def control_step(
 
 
 @compiled
+def begin_substep(model: int, data: int, contacts: Contacts) -> None:
+    """`mj_step1` for LIBERO's scenes, with contacts as deep as MuJoCo 3.3.2 reported them.
+
+    Replacing the collider in MuJoCo's table would be shorter, but the table belongs to the whole
+    process, and `mj_geomDistance` answers differently for all models once it is changed.
+    """
+    _mj_check_pos(model, data)
+    _mj_check_vel(model, data)
+    _mj_fwd_kinematics(model, data)
+    _mj_make_m(model, data)
+    _mj_factor_m(model, data)
+    _mj_collision(model, data)
+    _halve_box_faces(contacts)
+    _mj_make_constraint(model, data)
+    _mj_island(model, data)
+    _mj_transmission(model, data)
+    _mj_fwd_velocity(model, data)
+
+
+@compiled
+def _halve_box_faces(contacts: Contacts) -> None:
+    """Until 3.4, a box on another box's face had half its true depth. Crossed edges had all."""
+    for contact in range(contacts.count[0]):
+        one, other = contacts.geoms[contact]
+        if contacts.geom_type[one] == BOX and contacts.geom_type[other] == BOX:
+            normal, rotations = contacts.frame[contact], contacts.geom_rotation
+            if _is_an_axis(normal, rotations[one]) or _is_an_axis(normal, rotations[other]):
+                contacts.distance[contact] *= 0.5
+
+
+@compiled
+def _is_an_axis(normal: np.ndarray, rotation: np.ndarray) -> bool:
+    for axis in range(3):
+        along = against = 0.0
+        for part in range(3):
+            along = max(along, abs(normal[part] - rotation[3 * part + axis]))
+            against = max(against, abs(normal[part] + rotation[3 * part + axis]))
+        if min(along, against) < ROUNDING:
+            return True
+    return False
+
+
+@compiled
 def sample_sensors(robot: Robot, physics: Physics, sensed: Sensed) -> None:
     _copy(sensed.qpos, physics.qpos)
     _copy(sensed.grip_position, physics.site_position[robot.grip_site])
@@ -127,10 +199,10 @@ def sense_arm(robot: Robot, physics: Physics, arm: Controller) -> None:
     _mj_jac_site(robot.model, physics.data, full.ctypes.data, full[3:].ctypes.data, robot.grip_site)
     for axis in range(6):
         _copy(arm.jacobian[axis], full[axis])
-    # MuJoCo stores each row of the mass matrix from the diagonal back through the parents.
+    # MuJoCo stores each row of the mass matrix up to the diagonal.
     for row in range(JOINTS):
         for column in range(row + 1):
-            entry = physics.sparse_mass[robot.mass_rows[row] + row - column]
+            entry = physics.sparse_mass[robot.mass_rows[row] + column]
             arm.mass[row, column] = arm.mass[column, row] = entry
 
 

@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-import logging
 import os
 import sys
-import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -15,8 +13,10 @@ from unittest import mock
 import mujoco
 import numpy as np
 
+from unpatch.sim import gl
 from unpatch.sim.assets import find_assets
-from unpatch.sim.gl import load_egl
+from unpatch.sim.corrections import correct
+from unpatch.sim.packages import check_installed
 from unpatch.sim.tasks import Task
 
 PLACEMENT_ATTEMPTS = 20
@@ -25,33 +25,56 @@ PLACEMENT_ATTEMPTS = 20
 @functools.cache
 def import_libero() -> ModuleType:
     """LIBERO's `env_wrapper` module, reading the checked assets."""
-    find_assets()
-    load_egl()
-    # By default MuJoCo appends its warnings to a file in the working folder.
-    mujoco.set_mju_user_warning(logging.getLogger("mujoco").warning)
+    check_installed()
+    assets = str(find_assets())
+    gl.load_egl()
+    from libero.libero import get_libero_path
+
+    def our_path(key: str) -> str:
+        return assets if key == "assets" else get_libero_path(key)
+
     # Without this optional module robosuite warns at every import.
     sys.modules.setdefault("robosuite.macros_private", ModuleType("macros_private"))
     with (
-        tempfile.TemporaryDirectory() as folder,
+        # LIBERO's own lookup obeys LIBERO_CONFIG_PATH, which other tools point at other assets.
+        mock.patch("libero.libero.get_libero_path", our_path),
         # robosuite asserts that EGL numbers its devices as CUDA does, which is often untrue.
-        mock.patch.dict(os.environ, LIBERO_CONFIG_PATH=folder, CUDA_VISIBLE_DEVICES=""),
+        mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""),
         warnings.catch_warnings(action="ignore"),
     ):
         from libero.libero.envs import env_wrapper
     return env_wrapper
 
 
+@contextlib.contextmanager
+def logged_warnings() -> Iterator[None]:
+    """MuJoCo has one handler for all models. Its default writes a file in the working folder."""
+    callers = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(gl.on_mujoco_warning)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(callers)
+
+
+@logged_warnings()
 def make_env(task: Task, render_size: int | None = None) -> Any:
-    """A stock `ControlEnv`, with both cameras if a size is given and none otherwise."""
-    return import_libero().ControlEnv(
+    """A corrected `ControlEnv`, with both cameras if a size is given and none otherwise."""
+    libero = import_libero()
+    if render_size:
+        gl.share_display_with_robosuite()
+    stock = libero.ControlEnv(
         bddl_file_name=str(task.bddl_file),
         use_camera_obs=render_size is not None,
         has_offscreen_renderer=render_size is not None,
         camera_heights=render_size or 128,
         camera_widths=render_size or 128,
     )
+    correct(stock.env)
+    return stock
 
 
+@logged_warnings()
 def seed_layout(layout_seed: int, reset: Callable[[], object]) -> None:
     """Runs `reset` so that the layout depends on the seed alone.
 

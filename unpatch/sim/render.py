@@ -10,6 +10,7 @@ import numpy as np
 from unpatch.sim import gl
 from unpatch.sim.culling import Culler, can_cull
 from unpatch.sim.draft import simplify
+from unpatch.sim.libero import logged_warnings
 from unpatch.sim.scene import Scene
 from unpatch.sim.view import CAMERAS, upright
 
@@ -17,6 +18,7 @@ from unpatch.sim.view import CAMERAS, upright
 class Renderer:
     """Pixel for pixel stock LIBERO's frames or, as a draft, much cheaper and coarser ones."""
 
+    @logged_warnings()
     def __init__(self, scene: Scene, size: int, draft: bool = False, plain: bool = False) -> None:
         """A `plain` one leaves every triangle to GL, as a GPU's always does."""
         self._scene, self._size = scene, size
@@ -47,6 +49,7 @@ class Renderer:
         if not self._culls:
             for mesh in range(uploaded.nmesh):
                 mujoco.mjr_uploadMesh(uploaded, self._context, mesh)
+        gl.check()
 
     def render(self, snapshot: np.ndarray, camera: str = "agent") -> np.ndarray:
         """A (size, size, 3) uint8 frame."""
@@ -68,6 +71,7 @@ class Renderer:
         mujoco.mjr_render(self._viewport, self._geoms, self._context)
         frame = np.empty((self._size, self._size, 3), np.uint8)
         mujoco.mjr_readPixels(frame, None, self._viewport, self._context)
+        gl.check()
         return frame
 
     def close(self) -> None:

@@ -7,7 +7,8 @@ import mujoco
 import numpy as np
 
 from unpatch.sim import control
-from unpatch.sim.libero import fixtures_and_markers, make_env, seed_layout
+from unpatch.sim.corrections import contacts_in
+from unpatch.sim.libero import fixtures_and_markers, logged_warnings, make_env, seed_layout
 from unpatch.sim.tasks import Task
 
 _DIVERGENCE_WARNINGS = [
@@ -39,7 +40,7 @@ class Scene:
             model=self.model._address,
             grip_site=arm.eef_site_id,
             hand_body=self.model.body(arm.robot_model.eef_name).id,
-            mass_rows=self.model.dof_Madr,
+            mass_rows=self.model.M_rowadr,
             control_range=self.model.actuator_ctrlrange,
         )
 
@@ -72,14 +73,16 @@ class World:
     puts them in place whenever it runs.
     """
 
+    @logged_warnings()
     def __init__(self, scene: Scene, layout_seed: int, init_state: int | None) -> None:
         self.scene = scene
         self.data = data = mujoco.MjData(scene.model)
         self._physics = control.Physics(
             data._address,
-            *(data.qpos, data.qvel, data.ctrl, data.qM, data.qfrc_bias),
+            *(data.qpos, data.qvel, data.ctrl, data.M, data.qfrc_bias),
             *(data.site_xpos, data.site_xmat, data.xquat),
         )
+        self._contacts = contacts_in(scene.model, data)
         self._sensed = control.Sensed(*(np.empty(size) for size in (scene.model.nq, 3, 4, 2)))
         self._fixture_poses = scene._built_poses
         self._marker_alphas = scene._marker_alphas
@@ -98,12 +101,19 @@ class World:
         self._judge()
         self._seen_alphas = self._marker_alphas
 
+    @logged_warnings()
     def step(self, action: Any) -> bool:
         """Runs one 20 Hz control step. True if the task's goal holds at its end."""
         action = np.array(action, np.float64).reshape(7)
         self._enter()
         control.control_step(
-            self.scene.robot, self._physics, self._arm, self._sensed, action, self._first_step
+            self.scene.robot,
+            self._physics,
+            self._contacts,
+            self._arm,
+            self._sensed,
+            action,
+            self._first_step,
         )
         self._first_step = False
         # Stock draws before it updates the markers, so frames show them one step late.

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from unpatch.sim.libero import fixtures_and_markers, make_env, seed_layout
+from unpatch.sim import gl
+from unpatch.sim.libero import fixtures_and_markers, logged_warnings, make_env, seed_layout
 from unpatch.sim.render import Renderer
 from unpatch.sim.scene import Scene, World, has_diverged, proprioception
 from unpatch.sim.tasks import Task
@@ -47,6 +48,7 @@ class StockSimulator:
         self._seen = self.env.set_init_state(start)
         return self
 
+    @logged_warnings()
     def step(self, action: Any) -> bool:
         self._bind_context()
         self._seen, _, success, _ = self.env.step(np.asarray(action, np.float64))
@@ -72,6 +74,7 @@ class StockSimulator:
 
     def frames(self, world: Any) -> np.ndarray:
         assert self._view
+        gl.check()
         names = (f"{CAMERAS[camera]}_image" for camera in self._view.cameras)
         return self._view.resized([upright(self._seen[name]) for name in names])
 

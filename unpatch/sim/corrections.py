@@ -1,0 +1,80 @@
+"""Undoes what MuJoCo has changed since 3.3.2, on which LIBERO's published success rates hold.
+
+Each correction acts on one of our models, and none on MuJoCo itself.
+"""
+
+import ctypes
+import functools
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from unpatch.sim import control
+
+SOLVER_TOLERANCE = 1e-18
+
+
+def correct(env: Any) -> None:
+    """Corrects a robosuite environment, now and each time that a reset compiles its model anew."""
+    compile_model = env._initialize_sim
+
+    def compile_and_correct(xml_string: str | None = None) -> None:
+        compile_model(xml_string)
+        _correct(env.sim)
+
+    env._initialize_sim = compile_and_correct
+    _correct(env.sim)
+
+
+def _correct(sim: Any) -> None:
+    model, data = sim.model._model, sim.data._data
+    linear_textures(model)
+    one_contact_per_pair(model)
+    thorough_solver(model)
+    contacts = contacts_in(model, data)
+
+    def step() -> None:
+        control.begin_substep(model._address, data._address, contacts)
+        mujoco.mj_step2(model, data)
+
+    sim.step = step
+
+
+def linear_textures(model: mujoco.MjModel) -> None:
+    """Since 3.3.3, a PNG that is marked as sRGB is drawn darker, as is the Object suite's floor."""
+    model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
+
+
+def one_contact_per_pair(model: mujoco.MjModel) -> None:
+    """Since 3.8, two convex shapes touch at several points."""
+    model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MULTICCD)
+
+
+def thorough_solver(model: mujoco.MjModel) -> None:
+    """Since 3.11, Newton's method skips a step that promises less than the tolerance.
+
+    It used to stop after such a step, which left about the square of the error. The line search's
+    tolerance is a multiple of the solver's, and stays as it was.
+    """
+    model.opt.ls_tolerance *= model.opt.tolerance / SOLVER_TOLERANCE
+    model.opt.tolerance = SOLVER_TOLERANCE
+
+
+def contacts_in(model: mujoco.MjModel, data: mujoco.MjData) -> control.Contacts:
+    """What `control.begin_substep` needs to correct the depth of contacts between boxes."""
+    count = (ctypes.c_int * 1).from_address(data._address + _offset_of_ncon())
+    # MuJoCo's views end at the last contact, and ours must reach those of later steps too.
+    present, data.ncon = data.ncon, model.nconmax
+    views = (data.contact.dist, data.contact.frame, data.contact.geom)
+    data.ncon = present
+    return control.Contacts(np.ctypeslib.as_array(count), *views, model.geom_type, data.geom_xmat)
+
+
+@functools.cache
+def _offset_of_ncon() -> int:
+    """Where `mjData` keeps its number of contacts, of which the bindings give only a copy."""
+    data = mujoco.MjData(mujoco.MjModel.from_xml_string("<mujoco/>"))
+    data.ncon = mark = 0x5CA1AB1E
+    fields = ctypes.string_at(data._address, data.energy.ctypes.data - data._address)
+    return fields.index(bytes(ctypes.c_int(mark)))
