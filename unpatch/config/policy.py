@@ -1,12 +1,12 @@
 """The keys of an entry of `policy`."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from unpatch.config.fields import Choice, Count, Many, Name, Number, Section, folded, suggestion
+from unpatch.policies.remote.url import websocket_url
 
 _LOCAL = {"checkpoint", "batch_size", "per_gpu"}
 _VLA = _LOCAL | {"cameras", "tokenizer", "precision", "compile", "gripper"}
@@ -18,7 +18,6 @@ KEYS_OF_KIND = {
     "remote": {"url", "cameras", "image_size", "gripper", "one_at_a_time"},
 }
 _SOME_KINDS = set().union(*KEYS_OF_KIND.values())
-_SECRET = re.compile(r"@|[?&][^=&]*(key|token|secret|password|auth)[^=&]*=", re.IGNORECASE)
 
 
 def _kind(kind: str) -> str:
@@ -29,20 +28,6 @@ def _kind(kind: str) -> str:
             + suggestion(name, KEYS_OF_KIND)
         )
     return kind if ":" in kind else name
-
-
-def _url(url: str) -> str:
-    if _SECRET.search(url):
-        raise ValueError(
-            "the address holds a password or key, and the run folder would store it. Put the key "
-            "in the environment variable UNPATCH_API_KEY"
-        )
-    if not url.lower().startswith(("ws://", "wss://")):
-        raise ValueError(
-            "unpatch speaks openpi's websocket protocol. Write the address as ws://HOST:PORT or "
-            "wss://HOST:PORT"
-        )
-    return url
 
 
 class GripperConfig(Section):
@@ -73,7 +58,7 @@ class PolicyConfig(Section):
     pad_state: bool | None = None
     shifted_positions: bool | None = None
     gripper: GripperConfig | None = None
-    url: Annotated[str, AfterValidator(_url)] | None = None
+    url: Annotated[str, AfterValidator(websocket_url)] | None = None
     image_size: Annotated[Count, Field(le=1024)] | None = None
     one_at_a_time: bool | None = None
 

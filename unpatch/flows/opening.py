@@ -4,11 +4,13 @@ import os
 
 from unpatch.config import Config
 from unpatch.flows.bench import Bench, resolve
+from unpatch.sim.packages import check_installed
 
 
 def benches_for(config: Config, out: str | os.PathLike[str] | None) -> list[Bench]:
-    """A hub name means the commit that the run in `out` began with."""
-    if out is None or not any(policy.kind in ("smolvla", "pi05") for policy in config.policy):
+    """A hub name means the commit, and a server the model, that the run in `out` began with."""
+    check_installed()
+    if out is None or not any(p.kind in ("smolvla", "pi05", "remote") for p in config.policy):
         return resolve(config)
     from unpatch.store.folder import RunFolder  # slow to import, and a refusal should be quick
 

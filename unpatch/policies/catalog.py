@@ -40,9 +40,9 @@ def describe(
 
         return describe_vla(kind, chosen, use or Use())
     if kind == "remote":
-        from unpatch.policies.remote.client import describe_server
+        from unpatch.policies.remote.survey import describe_server
 
-        return describe_server(chosen)
+        return describe_server(chosen, use or Use())
 
     if checkpoint:
         refuse_url(checkpoint, "policy.checkpoint:")

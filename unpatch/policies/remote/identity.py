@@ -22,7 +22,7 @@ START_INSTRUCTION = "pick up the book and place it in the back compartment of th
 TRIES = 20  # so many, since a server that draws noise has a rare answer now and then
 ROUNDING = 1e-5
 MARGIN = 2  # times the widest gap between the answers that it gave at first
-SAMPLES = 12  # of the answers of a server that draws noise
+SAMPLES = 24  # of the answers of a server that draws noise
 KEPT_ACTIONS = 10  # of each such answer
 DRIFT = 0.01  # by which another GPU may move their mean, as a share of it
 

@@ -42,10 +42,10 @@ class Remote:
         return self.gripper.to_libero(actions) if self.gripper else actions
 
 
-def describe_server(choices: Choices, use: Use | None = None) -> PolicySpec:
+def describe_server(choices: Choices, use: Use) -> PolicySpec:
     """The weights are out of sight, so the model is known by its answers to fixed questions."""
     try:
-        return _Survey(choices).spec(use.commits if use else {})
+        return _Survey(choices).spec(use.commits)
     except ServerFault as fault:
         raise UnpatchError(str(fault)) from fault
 
