@@ -75,8 +75,8 @@ def test_fetch_lists_what_a_config_needs(tmp_path):
 
 @pytest.mark.slow
 def test_doctor_says_how_to_mend_what_fails(tmp_path, monkeypatch):
-    assert unpatch(tmp_path, "doctor", "--out", "new").stdout.count("ok  ") == 4
+    assert unpatch(tmp_path, "doctor", "--out", "new").stdout.count("ok  ") == 6
     monkeypatch.setenv("UNPATCH_ASSETS", str(tmp_path))
     done = unpatch(tmp_path, "doctor")
     assert done.returncode == 1 and "FAIL this machine, assets" in done.stdout
-    assert "`assets` extra" in done.stdout
+    assert "Wrong LIBERO assets" in done.stdout

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from unpatch.actors import gpus, installation
 from unpatch.errors import UnpatchError
+from unpatch.sim.packages import PROVED, check_installed
 
 NODE_SECONDS = 180
 # Faults of rendering on a GPU come when several processes draw at once, and only now and then.
@@ -23,6 +24,11 @@ def checked(name: str, check: Callable[[], str]) -> Check:
     except Exception as error:  # whatever it is, it is the finding
         cause = getattr(error, "cause", error)
         return Check(name, False, " ".join(str(cause).split()) or type(cause).__name__)
+
+
+def simulator() -> str:
+    check_installed()
+    return ", ".join(f"{name} {version}" for name, version in PROVED.items())
 
 
 def examine_nodes(renderer: str) -> Iterator[tuple[str, Check]]:
@@ -54,7 +60,7 @@ def _checks(node: Any, renderer: str) -> dict[str, Any]:
     return checks
 
 
-def _installation(drivers: dict[str, str]) -> str:
+def _installation(drivers: str) -> str:
     installation.check_against(drivers)
     return "the same as the driver's"
 
@@ -68,6 +74,7 @@ def _assets() -> str:
 def _rendering(worker_on_gpu: int | None) -> str:
     from unpatch.sim import gl
 
+    check_installed()  # first, or a broken MuJoCo would pass for a fault of EGL's
     if worker_on_gpu is not None:
         gl.use_gpu(worker_on_gpu)
     name = gl.renderer_name()

@@ -17,6 +17,7 @@ from unpatch.actors import addresses, gpus
 from unpatch.actors.janitor import marked, private_folder
 from unpatch.errors import UnpatchError
 from unpatch.sim import gl
+from unpatch.sim.packages import check_installed
 
 # Ray reads some of these when it is imported, and keeps its token for the life of the process.
 _ALWAYS = {
@@ -78,6 +79,7 @@ def run_node(
     machine.require_linux()
     head = None if head is None else addresses.head_at(head, "--join")
     _require_token()
+    check_installed()  # or it would stand idle, since no run would use it
     facing = addresses.await_head(head, HEAD_WAIT_SECONDS) if head else addresses.LOOPBACK
     own = addresses.own_address(host) if host else facing
     addresses.check_free(own, 0 if head else port)

@@ -1,25 +1,23 @@
-"""Every node must run the driver's code and simulator, since episode keys name those."""
+"""Every node must run the driver's code and a proved simulator, since episode keys name those."""
 
 import functools
-import importlib.metadata
 from pathlib import Path
 
-from unpatch.episode import SIMULATOR_PACKAGES
 from unpatch.errors import UnpatchError
 from unpatch.policies.fingerprint import fingerprint
+from unpatch.sim.packages import check_installed
 
 
 @functools.cache
-def describe() -> dict[str, str]:
-    code = fingerprint(sorted(Path(__file__).parents[1].rglob("*.py")))
-    versions = {name: importlib.metadata.version(name) for name in SIMULATOR_PACKAGES}
-    return {"unpatch": code[:12]} | versions
+def describe() -> str:
+    """The code names the simulator's releases, so it stands for those too."""
+    return fingerprint(sorted(Path(__file__).parents[1].rglob("*.py")))[:12]
 
 
-def check_against(drivers: dict[str, str]) -> None:
-    for name, own in describe().items():
-        if own != drivers[name]:
-            raise UnpatchError(
-                f"Its {name} ({own}) is not the driver's ({drivers[name]}). "
-                "Install the same everywhere, and do not change it during a run."
-            )
+def check_against(drivers: str) -> None:
+    if describe() != drivers:
+        raise UnpatchError(
+            f"Its unpatch ({describe()}) is not the driver's ({drivers}). "
+            "Install the same everywhere, and do not change it during a run."
+        )
+    check_installed()

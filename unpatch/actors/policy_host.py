@@ -38,7 +38,7 @@ class PolicyHost:
             self._model_thread.submit(threading.get_ident).result()
         )
 
-    async def lacking(self, hashes: dict[Path, str], drivers: dict[str, str]) -> list[Path]:
+    async def lacking(self, hashes: dict[Path, str], drivers: str) -> list[Path]:
         """Which of the policy's files this node must be sent."""
         installation.check_against(drivers)
         self._copies = await self._in_model_thread(Copies, hashes)

@@ -49,7 +49,7 @@ class SimulatorHost:
         scenes: int,
         renderer: str,
         assets: Path | None,
-        drivers: dict[str, str],
+        drivers: str,
     ) -> str:
         """It is one of so many on its node. Returns this half of the numeric profile."""
         installation.check_against(drivers)

@@ -15,7 +15,7 @@ def doctor(
     out: str | None = None,
     renderer: Literal["software", "gpu"] = "software",
 ) -> None:
-    """Check assets, rendering, GPUs and storage, and say how to mend what fails.
+    """Check the simulator, rendering, GPUs and storage, and say how to mend what fails.
 
     Args:
         address: HOST:PORT of a cluster's head, to check every node.
@@ -31,7 +31,7 @@ def doctor(
         )
         failures += not check.passed
     if failures:
-        raise UnpatchError(f"{failures} checks failed.")
+        raise UnpatchError(f"{failures} of the checks failed.")
 
 
 @app.command(sort_key=11)

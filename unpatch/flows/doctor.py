@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 
 from unpatch import machine
-from unpatch.actors.checkup import Check, checked, examine_nodes
+from unpatch.actors.checkup import Check, checked, examine_nodes, simulator
 from unpatch.actors.cluster import ray_at
 from unpatch.config import Config
 from unpatch.flows.bench import resolve
@@ -19,6 +19,9 @@ def doctor(address: str | None, out: str | None, renderer: str) -> Iterator[tupl
     """Each check, and where it was made. They run in Ray's workers, as a run's work does."""
     if out:
         yield "driver", checked("storage", lambda: _storage(out))
+    yield "driver", (own := checked("simulator", simulator))
+    if not own.passed:  # the nodes' checks would only repeat it
+        return
     with ray_at(address, machine.cores()):
         for node, check in examine_nodes(renderer):
             yield node if address else "this machine", check
