@@ -51,7 +51,7 @@ def test_lora_trains_the_backbone_on_a_black_wrist_and_loads(tmp_path, monkeypat
         "--output_dir": tmp_path / "out",
         "--steps": 3,
         "--batch_size": 2,
-        "--num_workers": 0,
+        "--num_workers": 1,
     }
     monkeypatch.setattr(sys, "argv", ["train", *(f"{k}={v}" for k, v in arguments.items())])
     seen, forward = [], PI05Policy.forward
@@ -59,7 +59,7 @@ def test_lora_trains_the_backbone_on_a_black_wrist_and_loads(tmp_path, monkeypat
         PI05Policy, "forward", lambda p, b, **o: seen.append(b) or forward(p, b, **o)
     )
     with tiny_vlas.tiny_sizes():
-        runpy.run_path(str(ROOT / "scripts/train-one-camera"))
+        runpy.run_path(str(ROOT / "scripts/train-one-camera"), run_name="__main__")
 
     assert len(seen) == 3
     assert all(batch[CAMERAS[0]].any() and not batch[CAMERAS[1]].any() for batch in seen)
