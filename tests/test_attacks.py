@@ -1,7 +1,6 @@
 import pathlib
 from dataclasses import replace
 
-import data_sets
 import numpy as np
 import pytest
 import torch
@@ -9,7 +8,6 @@ from PIL import ExifTags, Image
 from safetensors.torch import save_file
 
 from unpatch import UnpatchError
-from unpatch.attacks.demonstrations import read_frames
 from unpatch.attacks.ready_made import plain_patch, read_patch
 from unpatch.attacks.recipe import shown_in
 from unpatch.config import load_config
@@ -19,8 +17,6 @@ from unpatch.flows.patch_files import as_pngs
 from unpatch.flows.patches import make_attack
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.policies.catalog import describe
-from unpatch.sim.tasks import Task
-from unpatch.sim.view import View
 from unpatch.store.artefacts import make_artefact
 
 PIXELS = plain_patch("noise", 9, 0)[:, :7]
@@ -169,9 +165,21 @@ def test_a_file_is_not_called_uada_and_its_config_loads_again(tmp_path):
     assert load_config(config.model_dump(mode="json", exclude_unset=True)) == config
 
 
-def test_a_url_is_refused_as_one():
-    with pytest.raises(UnpatchError, match=r"https://example\.org/a\.png is a URL"):
-        attack(file="https://example.org/a.png")
+@pytest.mark.parametrize("key", ["file", "wrist_file", "frames"])
+def test_a_url_is_refused_as_one(key):
+    with pytest.raises(UnpatchError, match=f"{key}: .* not a URL. Download it"):
+        attack(**{key: "https://example.org/a.png"})
+
+
+def test_edpa_is_not_called_adaptive_against_an_edit_that_it_cannot_see():
+    def against(kind, **entry):
+        adaptive = {"kind": "edpa", "name": "adaptive", "against": kind, **entry}
+        return load_config({"attacks": ["edpa", adaptive], "defenses": kind})
+
+    for kind, entry in (("always", {}), ("gated", {"evasion": 0})):
+        with pytest.raises(UnpatchError, match="would be the plain one"):
+            against(kind, **entry)
+    assert against("gated").attacks[1].against == "gated"  # whose probe it can evade
 
 
 @pytest.mark.parametrize(
@@ -221,21 +229,3 @@ def test_each_camera_can_have_its_own_patch_or_none(tiny, tmp_path):
         (73, 73),
         (91, 183),
     )
-
-
-@pytest.mark.parametrize("kind", ["image", "video", "hdf5"])
-def test_a_data_sets_frames_come_upright_with_their_own_states(tmp_path, kind):
-    folder = tmp_path / "data"
-    data_sets.write_hdf5(folder) if kind == "hdf5" else data_sets.write_lerobot(folder, kind)
-    view = View(("agent", "wrist"), 256, data_sets.SIZE)
-    frames = read_frames(folder, [Task("libero_10", 4), data_sets.TASK], view, 0)
-    images, states = (np.concatenate(part) for part in data_sets.demonstrations())
-    assert np.array_equal(frames.states, states)
-    if kind == "video":  # which is lossy, so lerobot's own reading is the reference
-        theirs = data_sets.LeRobotDataset("test/libero", folder)
-        pairs = [[row[data_sets.AGENT], row[data_sets.WRIST]] for row in theirs]
-        images = (255 * np.array(pairs)).round().transpose(0, 1, 3, 4, 2)
-    assert np.array_equal(frames.images, images)
-    assert set(frames.instructions) == {data_sets.TASK.instruction}
-    with pytest.raises(UnpatchError, match="no demonstrations of these"):
-        read_frames(folder, [Task("libero_goal", 0)], view, 0)

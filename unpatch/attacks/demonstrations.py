@@ -1,125 +1,111 @@
-"""Draws frames from a LeRobot data set, or from LIBERO's HDF5 files."""
+"""Draws frames from a data set of demonstrations, and checks that they show the run's tasks."""
 
-import io
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pandas as pd
-from PIL import Image
 
+from unpatch.attacks.data_sets.demonstration import Demonstration
+from unpatch.attacks.data_sets.formats import demonstrations_at
+from unpatch.attacks.data_sets.scenes import Camera, Openings
 from unpatch.attacks.recipe import Frames
 from unpatch.errors import UnpatchError
 from unpatch.kernels.seeds import derive_seed
-from unpatch.policies.vla.lerobot_format import CAMERA_NAMES
 from unpatch.sim.tasks import Task
-from unpatch.sim.view import View, upright
+from unpatch.sim.view import View
 
 MOST_FRAMES = 4000
-_HDF5_CAMERAS = {"agent": "agentview_rgb", "wrist": "eye_in_hand_rgb"}
-type Sample = tuple[list[np.ndarray], np.ndarray, Task]  # a frame per camera, and a state
+STATE = "the hand's position, its rotation vector and two finger positions"
+MOST_TILT, WIDEST_FINGER = 0.5, 0.05  # at a start, in radians from pointing down and in metres
 
 
-def read_frames(place: Path, tasks: Sequence[Task], view: View, seed: int) -> Frames:
-    """A seeded sample of the frames that show these tasks."""
-    if not place.exists():
-        raise UnpatchError(
-            f"frames: {place} does not exist. Download a data set to a folder first."
+def read_frames(
+    place: Path,
+    tasks: Sequence[Task],
+    view: View,
+    seed: int,
+    note: Callable[[str], None] = print,
+) -> Frames:
+    """A seeded sample of the frames that show these tasks, as the policy would see them."""
+    found = demonstrations_at(place, tasks)
+    task_of = {shown: task for shown in found if (task := _task_of(shown, tasks))}
+    by_task = {task: [shown for shown in task_of if task_of[shown] == task] for task in tasks}
+    _check_each_has_one_source(place, by_task)
+    cameras = {task: _cameras(task, own, view) for task, own in by_task.items()}
+    if strange := [task for task in tasks if not _is_recognised(cameras[task])]:
+        note(
+            f"The frames in {place.name} do not look like LIBERO's scenes for the tasks "
+            f"{_numbers(strange)}. They are taken to be stored as is usual for their format."
         )
-    read = _from_lerobot if (place / "meta" / "info.json").exists() else _from_hdf5
+
+    moments = [(shown, step) for shown in task_of for step in range(len(shown.states))]
+    if len(moments) < 2:
+        raise UnpatchError(f"{place} has a single frame of these tasks, which is too few.")
     random = np.random.RandomState(derive_seed("frames", seed) % 2**32)
-    try:
-        samples = [(view.resized(f), s, task) for f, s, task in read(place, tasks, view, random)]
-    except (OSError, KeyError, ValueError, StopIteration) as error:
-        raise UnpatchError(
-            f"frames: {place} is not a whole LeRobot data set (v3) or set of LIBERO's HDF5 files "
-            f"({type(error).__name__}: {error})."
-        ) from error
-    if len(samples) < 2:
-        raise UnpatchError(
-            f"frames: {place} has no demonstrations of these {tasks[0].suite} tasks."
-        )
-    images, states, shown = zip(*samples, strict=True)
-    if states[0].shape != (8,):
-        raise UnpatchError(f"frames: the states in {place} have {len(states[0])} values, not 8.")
-    instructions = [task.instruction for task in shown]
-    return Frames(np.stack(images), np.array(states, np.float32), instructions, shown)
-
-
-def _chosen(count: int, random: np.random.RandomState) -> np.ndarray:
-    return np.sort(random.permutation(count)[:MOST_FRAMES])
-
-
-def _from_hdf5(
-    place: Path, tasks: Sequence[Task], view: View, random: np.random.RandomState
-) -> Iterator[Sample]:
-    import h5py
-
-    present = {path.name.lower(): path for path in [place, *sorted(place.rglob("*.[hH][dD]*5"))]}
-    names = {task: f"{task.name}_demo.hdf5".lower() for task in tasks}
-    moments = [
-        (task, seen, step)
-        for task in tasks
-        if names[task] in present
-        for demonstration in h5py.File(present[names[task]])["data"].values()
-        for seen in [demonstration["obs"]]
-        for step in range(len(seen["ee_states"]))
+    chosen = [moments[at] for at in np.sort(random.permutation(len(moments))[:MOST_FRAMES])]
+    images = [
+        view.resized([flips(shown.frame(key, step)) for key, flips, _ in cameras[task_of[shown]]])
+        for shown, step in chosen
     ]
-    for task, seen, step in (moments[at] for at in _chosen(len(moments), random)):
-        frames = [upright(seen[_HDF5_CAMERAS[camera]][step]) for camera in view.cameras]
-        yield (
-            frames,
-            np.append(seen["ee_states"][step], seen["gripper_states"][step]),
-            task,
+    states = np.array([shown.states[step] for shown, step in chosen], np.float32)
+    each = [task_of[shown] for shown, _ in chosen]
+    return Frames(np.stack(images), states, [task.instruction for task in each], each)
+
+
+def _task_of(shown: Demonstration, wanted: Sequence[Task]) -> Task | None:
+    """None, if it shows another task than these."""
+    if not len(shown.states):
+        return None
+    likely = shown.tasks if len(shown.tasks) == 1 else Openings([shown]).likeliest(shown.tasks)
+    if not set(likely) & set(wanted):
+        return None
+    task, *twins = (task for task in likely if task.suite == wanted[0].suite)
+    if twins:
+        raise UnpatchError(
+            f"{shown.source} has an episode of '{task.instruction}', which the {task.suite} tasks "
+            f"{_numbers([task, *twins])} share, and its first frame does not tell which it shows. "
+            "Give LIBERO's HDF5 files, which name their tasks, or leave these out of `tasks`."
         )
+    return task
 
 
-def _from_lerobot(
-    place: Path, tasks: Sequence[Task], view: View, random: np.random.RandomState
-) -> Iterator[Sample]:
-    """Its frames are upright already."""
-    info = json.loads((place / "meta" / "info.json").read_bytes())
-    keys = [_camera_key(info["features"], camera) for camera in view.cameras]
-    in_videos = info["features"][keys[0]]["dtype"] == "video"
-    texts = {task.instruction: task for task in tasks}
-    listed = pd.read_parquet(place / "meta" / "tasks.parquet")["task_index"]
-    wanted = {index: text.strip().lower() for text, index in listed.items()}
-    wanted = {index: text for index, text in wanted.items() if text in texts}
-    episodes = pd.read_parquet(place / "meta" / "episodes").set_index("episode_index")
-
-    columns = ["task_index", "episode_index", "timestamp", "observation.state"]
-    files = sorted(place.glob("data/*/*.parquet"))
-    rows = pd.concat({file: pd.read_parquet(file, columns=columns) for file in files})
-    rows = rows[rows["task_index"].isin(wanted)]
-    for file, some in rows.iloc[_chosen(len(rows), random)].groupby(level=0):
-        pictures = None if in_videos else pd.read_parquet(file, columns=keys)
-        for (_, at), row in some.iterrows():
-            if pictures is None:
-                episode = episodes.loc[row["episode_index"]]
-                frames = [_video_frame(place, info, episode, k, row["timestamp"]) for k in keys]
-            else:
-                contents = (io.BytesIO(pictures.at[at, key]["bytes"]) for key in keys)
-                frames = [np.asarray(Image.open(content).convert("RGB")) for content in contents]
-            yield frames, row["observation.state"], texts[wanted[row["task_index"]]]
+def _check_each_has_one_source(place: Path, by_task: dict[Task, list[Demonstration]]) -> None:
+    if lacking := [task for task, own in by_task.items() if not own]:
+        present = [task for task, own in by_task.items() if own]
+        remedy = f", or set `tasks: [{_numbers(present)}]`" if present else ""
+        raise UnpatchError(
+            f"{place} has no demonstrations of these {lacking[0].suite} tasks: "
+            f"{_numbers(lacking)}. The first is {lacking[0].name}. Download them{remedy}."
+        )
+    for task, own in by_task.items():
+        if len(sources := sorted({shown.source for shown in own})) > 1:
+            raise UnpatchError(
+                f"{place} holds {task.suite} task {task.index} more than once: in {sources[0]} "
+                f"and in {sources[1]}. Give the folder of the one that you mean."
+            )
 
 
-def _camera_key(features: dict[str, Any], camera: str) -> str:
-    for key in features:
-        if key.rpartition(".")[2] in CAMERA_NAMES[camera]:
-            return key
-    raise KeyError(f"it has no {camera} camera")
+def _cameras(task: Task, demonstrations: Sequence[Demonstration], view: View) -> list[Camera]:
+    cameras = Openings(demonstrations).cameras(task, view.cameras)
+    for shown in demonstrations:
+        if shown.states.shape[1:] != (8,) or not np.isfinite(shown.states).all():
+            raise UnpatchError(f"The states in {shown.source} are not 8 finite values: {STATE}.")
+    # Eight values may also be joint angles, or have a quaternion. All zero, they claim nothing.
+    start = np.median([np.abs(shown.states[0]) for shown in demonstrations], axis=0)
+    points_down = abs(np.linalg.norm(start[3:6]) - np.pi) < MOST_TILT
+    plausible = points_down and start[6:].max() < WIDEST_FINGER
+    if _is_recognised(cameras) and start.any() and not plausible:
+        raise UnpatchError(
+            f"The states in {demonstrations[0].source} are not {STATE}: an episode begins at "
+            f"{np.array2string(demonstrations[0].states[0], precision=2)}. Give a data set with "
+            "LIBERO's own states."
+        )
+    return cameras
 
 
-def _video_frame(
-    place: Path, info: dict[str, Any], episode: Any, key: str, at: float
-) -> np.ndarray:
-    import av
+def _is_recognised(cameras: Sequence[Camera]) -> bool:
+    return any(camera.difference is not None for camera in cameras)
 
-    parts = {name: int(episode[f"videos/{key}/{name}"]) for name in ("chunk_index", "file_index")}
-    seconds = episode[f"videos/{key}/from_timestamp"] + at - 0.5 / info["fps"]
-    with av.open(place / info["video_path"].format(video_key=key, **parts)) as video:
-        video.seek(int(max(0, seconds) * av.time_base))
-        frame = next(frame for frame in video.decode(video=0) if (frame.time or 0) >= seconds)
-        return frame.to_ndarray(format="rgb24")
+
+def _numbers(tasks: Sequence[Task]) -> str:
+    return ", ".join(str(task.index) for task in tasks)

@@ -1,5 +1,6 @@
 """The frames that patches, fine-tuning and repair are fitted on."""
 
+import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from unpatch.attacks.recipe import Frames
 from unpatch.episode import Episode
 from unpatch.flows.bench import Bench
+from unpatch.flows.recall import recalled
 from unpatch.flows.session import Session, episodes_of, keys_of, once
 from unpatch.kernels.seeds import Split
 from unpatch.store.view import Row
@@ -33,11 +35,7 @@ class Source(NamedTuple):
 def frames_from(session: Session, origin: Origin) -> Source:
     bench, folder, per_task, split = origin
     if folder:
-        from unpatch.attacks.demonstrations import read_frames
-
-        frames = read_frames(folder, bench.tasks, bench.rig.view, bench.seed)
-        hashes = [hashlib.sha256(array).hexdigest() for array in (frames.images, frames.states)]
-        return Source([bench.rig.key, hashes, frames.instructions], lambda: frames)
+        return _data_set(session, bench, folder)
 
     rows = [
         Row(bench.cell(split), number, Episode(bench.rig, start, records="frames"))
@@ -53,6 +51,24 @@ def frames_from(session: Session, origin: Origin) -> Source:
         return Frames(np.concatenate(images), np.concatenate(states), instructions, tasks)
 
     return Source(keys_of(rows), read)
+
+
+@once
+def _data_set(session: Session, bench: Bench, folder: Path) -> Source:
+    @functools.cache
+    def read() -> Frames:
+        from unpatch.attacks.demonstrations import read_frames
+
+        note = functools.partial(session.found, bench, about="policy frames")
+        return read_frames(folder, bench.tasks, bench.rig.view, bench.seed, note)
+
+    def identity() -> Any:
+        frames = read()
+        hashes = [hashlib.sha256(array).hexdigest() for array in (frames.images, frames.states)]
+        return [bench.rig.key, hashes, frames.instructions]
+
+    name = [str(folder), bench.rig.key, [task.name for task in bench.tasks], bench.seed]
+    return Source(recalled(session, name, identity), read)
 
 
 @once
