@@ -20,6 +20,6 @@ lint: setup
 setup: .venv/.installed
 	@scripts/ensure-mesa
 
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml constraints.txt .python-version
 	@scripts/install
 	@touch $@

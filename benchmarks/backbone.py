@@ -26,7 +26,7 @@ from unpatch.kernels.features import best_feature, correlations
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.kernels.probe import Labelled, fit_probe, threshold_at
 from unpatch.kernels.sae_training import Recipe, train
-from unpatch.kernels.statistics import wilson_interval
+from unpatch.kernels.statistics import rate_interval
 from unpatch.policies.catalog import load
 from unpatch.policies.protocol import Observation
 from unpatch.policies.recorder import Recorder
@@ -119,7 +119,7 @@ def detection(clean, patched):
 
 
 def share(flags):
-    low, high = wilson_interval(sum(flags), len(flags))
+    low, high = rate_interval(sum(flags), len(flags))
     return f"{sum(flags)}/{len(flags)} ({100 * low:.1f}–{100 * high:.1f}%)"
 
 

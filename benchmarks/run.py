@@ -2,7 +2,8 @@
 
     python benchmarks/run.py [PART …]
 
-`models` needs neither Ray nor the simulator, nor any download.
+`models` needs neither Ray nor the simulator, nor any download. `parity` times nothing: it checks
+that the simulator is LIBERO's published benchmark, and runs only when it is named.
 """
 
 import argparse
@@ -25,13 +26,14 @@ PARTS = {
     "scale": "scale:driver",
     "streaming": "scale:streaming",
     "memory": "scale:memory",
+    "parity": "parity:main",
 }
 
 
 def commands(arguments):
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "config.yaml")
-        config.touch()
+        config.write_text("suite: libero_10")
         run = (UNPATCH, "run", config, "--out", Path(folder, "run"))
         works = {
             "--help": lambda: command(UNPATCH, "--help"),
@@ -59,13 +61,18 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compiled-peer", action="store_true", help="it compiles for minutes")
     parser.add_argument("--tiny", action="store_true", help="only checks that `models` runs")
+    parser.add_argument("--tasks", nargs="*", metavar="SUITE-INDEX", help="for `parity`; all")
+    parser.add_argument("--folder", type=Path, default="runs/parity", help="where `parity` works")
+    parser.add_argument("--references", action="store_true", help="rewrites tests/references")
     arguments = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", LP_NUM_THREADS="0")  # a process for each core
+    os.environ.update(MUJOCO_GL="egl", PYOPENGL_PLATFORM="egl")
     if len(arguments.parts) == 1:
         module, _, function = PARTS[arguments.parts[0]].partition(":")
         return getattr(importlib.import_module(module), function)(arguments)
     options = [word for word in sys.argv[1:] if word not in PARTS]
-    for part in arguments.parts or PARTS:  # apart, since Mesa and Triton cannot share a process
+    timed = [part for part in PARTS if part != "parity"]
+    for part in arguments.parts or timed:  # apart, since Mesa and Triton cannot share a process
         print(f"== {part}", flush=True)
         os.spawnv(os.P_WAIT, sys.executable, [sys.executable, __file__, part, *options])
 

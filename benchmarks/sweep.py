@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 from timing import FOLDER, UNPATCH, command, seconds, show
 
-from unpatch.sim.assets import find_assets
 from unpatch.sim.libero import make_env
 from unpatch.sim.tasks import SETTLING_ACTION, SETTLING_STEPS, Task
 
@@ -20,7 +19,7 @@ PLAIN = ("exposures=benign", "defenses=none", f"policy.replan_every={REPLAN}")
 
 
 def ours(folder, *overrides):
-    (folder / "config.yaml").touch()
+    (folder / "config.yaml").write_text("suite: libero_10")
     words = (UNPATCH, "run", folder / "config.yaml", *overrides, *PLAIN, "--out", folder / "run")
     took = seconds(lambda: command(*words, env=os.environ | {"PYTHONPATH": str(FOLDER)}))
     return took, pd.read_parquet(folder / "run/episodes", columns=["task", "steps", "actions"])
@@ -67,19 +66,6 @@ def vectorised(task, actions, lengths):
     return building + resetting * (len(batches) - 1) + step * sum(batches)
 
 
-def for_lerobot(folder):
-    """Variables under which LIBERO asks no question and finds the checked assets."""
-    lines = (
-        "import sys, unittest.mock as mock",
-        "with mock.patch('builtins.input', return_value='n'): import libero.libero",
-        f"libero.libero._assets_path_cache = {str(find_assets())!r}",
-    )
-    folder = folder / "libero"  # which keeps a config.yaml of its own
-    folder.mkdir()
-    (folder / "sitecustomize.py").write_text("\n".join(lines))
-    return {"PYTHONPATH": str(folder), "LIBERO_CONFIG_PATH": str(folder), "MUJOCO_GL": "egl"}
-
-
 def simulator_bound(arguments):
     """The peers replay our episodes' first actions, and pay nothing for a policy."""
     spawn = multiprocessing.get_context("spawn")
@@ -97,7 +83,6 @@ def simulator_bound(arguments):
             as_is, tuned = np.sum(list(pool.map(stock, tasks, chunks, lengths)), axis=0) / CORES
         show("The sweep", took, "stock", as_is)
         show("The sweep", took, "stock without mid-chunk frames", tuned)
-        os.environ.update(for_lerobot(Path(folder)))
         with ProcessPoolExecutor(1, spawn) as pool:
             firsts = [own[:REPLAN] for own in actions]
             show("The sweep", took, "lerobot", sum(pool.map(vectorised, tasks, firsts, lengths)))
@@ -124,6 +109,6 @@ def with_smolvla(arguments):
             Path(sys.executable).with_name("lerobot-eval"),
             *(f"--{k}={v}" for k, v in options.items()),
         ]
-        variables = os.environ | for_lerobot(folder) | {"OMP_NUM_THREADS": str(CORES)}
+        variables = os.environ | {"OMP_NUM_THREADS": str(CORES)}
         theirs = seconds(lambda: command(*words, env=variables))
         show(f"{episodes} episodes with SmolVLA", took, "lerobot-eval", theirs)

@@ -3,6 +3,7 @@
 import gc
 from typing import Any
 
+import mujoco
 import numpy as np
 
 from unpatch.sim import gl
@@ -55,8 +56,12 @@ class StockSimulator:
         return bool(success)
 
     @property
+    def data(self) -> mujoco.MjData:
+        return self.env.sim.data._data
+
+    @property
     def diverged(self) -> bool:
-        return has_diverged(self.env.sim.data._data)
+        return has_diverged(self.data)
 
     @property
     def proprio(self) -> np.ndarray:

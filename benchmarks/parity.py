@@ -1,0 +1,148 @@
+"""Compares the simulator with stock LIBERO on MuJoCo 3.3.2, which gets a Python of its own.
+
+Everything is kept in `--folder`, so the same command resumes. It fails if a difference is left that
+stock does not also show against itself.
+"""
+
+import hashlib
+import itertools
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from typing import get_args
+
+import numpy as np
+from timing import FOLDER
+
+from unpatch.sim.assets import find_assets
+from unpatch.sim.packages import PROVED
+from unpatch.sim.simulators import FastSimulator
+from unpatch.sim.tasks import Suite, Task, task_names
+from unpatch.sim.view import CAMERAS, View
+
+PROJECT = FOLDER.resolve().parent
+sys.path.append(str(PROJECT / "tests"))
+import recordings  # noqa: E402
+from recordings import PIXELS, POSITIONS  # noqa: E402
+
+STOCK_PYTHON, STOCK = "3.13", ("hf-libero==0.1.6", "mujoco==3.3.2")
+CORES = len(os.sched_getaffinity(0))
+BATCH = 5  # tasks for each process, since stock keeps the memory of every scene
+
+
+def in_stock(folder, script, tasks, *folders):
+    python = folder / "venv/bin/python"
+    variables = os.environ | {"LIBERO_CONFIG_PATH": str(folder / "libero")}
+    variables["PYTHONPATH"] = str(PROJECT / "tests")
+
+    def run(batch):
+        words = [python, FOLDER / script, find_assets(), *folders, *batch]
+        done = subprocess.run(words, env=variables, input="", capture_output=True, text=True)
+        assert not done.returncode, done.stderr
+        print(f"{script}: {', '.join(batch)}", flush=True)
+
+    if tasks:
+        install = [PROJECT / "scripts/make-venv", STOCK_PYTHON, python.parents[1], "-q", *STOCK]
+        subprocess.run(install, check=True)
+    with ThreadPoolExecutor(CORES) as pool:
+        list(pool.map(run, itertools.batched(tasks, BATCH, strict=False)))
+
+
+def compare(recorded, findings):
+    suite, index = recorded.stem.split("-")
+    recording, task = dict(np.load(recorded)), Task(suite, int(index))
+    simulator = FastSimulator(task, View(tuple(CAMERAS), 256, 256))
+    found = {name: [] for name in ("layouts", "stretches", "steps", "verdicts", "pixels")}
+    for start, seed in enumerate(recording["seeds"].tolist()):
+        world = simulator.reset(seed, None)
+        layout = np.concatenate([world.data.qpos, simulator.scene.fixture_poses().ravel()])
+        found["layouts"].append(np.abs(layout - recording["layouts"][start]).max())
+        found["stretches"].append(recordings.follow(simulator, recording, start).errors)
+        steps = recordings.follow(simulator, recording, start, 1, recording["pictured"])
+        found["steps"].append(steps.errors)
+        found["verdicts"].append(steps.successes != recording["successes"][start])
+        found["pixels"].append(recordings.pixel_errors(steps.frames, recording["frames"][start]))
+    simulator.close()
+    found |= {"touches": recording["touches"], "successes": recording["successes"]}
+    found["defined_alike"] = (
+        task.instruction == recording["instruction"]
+        and task.bddl_file.read_text() == recording["definition"]
+        and np.array_equal(task.starts, recording["starts"])
+    )
+    text = json.dumps({name: np.array(values).tolist() for name, values in found.items()})
+    (findings / f"{recorded.stem}.json").write_text(text)
+
+
+def summarise(tasks, findings):
+    """Prints what was found, and returns what is wrong."""
+    each = [json.loads((findings / f"{task}.json").read_text()) for task in tasks]
+    found = {name: np.array([own[name] for own in each]) for name in each[0]}
+    stretches = found["stretches"]
+    touching = found["touches"].reshape(*stretches.shape, -1).any(-1)[..., 1:]
+    for name, errors, limit in (
+        ("Sampled layouts", found["layouts"], POSITIONS),
+        ("After settling", stretches[..., 0], POSITIONS),
+        ("Stretches of free motion", stretches[..., 1:][~touching], POSITIONS),
+        ("Stretches in contact", stretches[..., 1:][touching], POSITIONS),
+        ("Single steps", found["steps"], POSITIONS),
+        ("Agent frames", found["pixels"][..., 0], PIXELS),
+        ("Wrist frames", found["pixels"][..., 1], PIXELS),
+    ):
+        print(
+            f"{name}: {(errors <= limit).sum()} of {errors.size} within {limit:g}; "
+            f"median {np.median(errors):.0e}, largest {errors.max():.1e}"
+        )
+    print(f"Verdicts: {found['verdicts'].sum()} differ; stock gave {found['successes'].sum()} true")
+
+    faults, nudges = [], Counter()
+    for task, own in zip(tasks, each, strict=True):
+        file = findings / f"{task}.controls"
+        for control in json.loads(file.read_text()) if file.exists() else ():
+            nudges[control["nudge"]] += 1
+            if not control["nudge"] or control["unnudged"]:
+                error = own["stretches"][control["start"]][control["stretch"]]
+                faults.append(f"{task} differs by {error:.0e}, unexplained: {control}")
+        wrong = {
+            "its definition": not own["defined_alike"],
+            "a layout": max(own["layouts"]) > POSITIONS,
+            "a verdict": np.any(own["verdicts"]),
+            "a frame": np.max(own["pixels"]) > PIXELS,
+        }
+        faults += [f"{task} differs in {what}" for what, differs in wrong.items() if differs]
+    for nudge in sorted(filter(None, nudges)):
+        print(f"Stretches that differ, as stock does after a nudge of {nudge:g}: {nudges[nudge]}")
+    return faults
+
+
+def main(arguments):
+    everything = [
+        f"{suite}-{n}" for suite in get_args(Suite) for n in range(len(task_names(suite)))
+    ]
+    tasks = arguments.tasks or everything
+    code = b"".join(file.read_bytes() for file in sorted(PROJECT.glob("unpatch/sim/*.py")))
+    folder = arguments.folder.resolve()
+    stock = folder / "stock"
+    findings = folder / f"mujoco-{PROVED['mujoco']}-{hashlib.sha256(code).hexdigest()[:8]}"
+    for made in (stock, findings):
+        made.mkdir(parents=True, exist_ok=True)
+
+    def lacking(where, suffix):
+        return [task for task in tasks if not (where / f"{task}.{suffix}").exists()]
+
+    def differs(task):
+        return np.max(json.loads((findings / f"{task}.json").read_text())["stretches"]) > POSITIONS
+
+    in_stock(folder, "record_stock.py", lacking(stock, "npz"), stock)
+    if arguments.references:
+        recordings.write_references(stock)
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(CORES, spawn, max_tasks_per_child=4 * BATCH) as pool:
+        files = [stock / f"{task}.npz" for task in lacking(findings, "json")]
+        list(pool.map(compare, files, itertools.repeat(findings)))
+    unexplained = list(filter(differs, lacking(findings, "controls")))
+    in_stock(folder, "nudge_stock.py", unexplained, stock, findings)
+    sys.exit("\n".join(summarise(tasks, findings)) or None)
