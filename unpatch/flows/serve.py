@@ -1,6 +1,7 @@
 """Finds the defense that a run fitted and tuned, and serves the policy with it."""
 
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
 
 from unpatch.config import Config, load_config
@@ -49,10 +50,12 @@ def serve(
     for digest in protection.artefacts if protection else ():
         inference.add_artefact(digest, planner.artefacts[digest].arrays)
     with PolicyServer(spec, inference, protection, unchecked).listen(host, port) as server:
+        # Before it is announced: closing a server that has not begun to serve waits for ever.
+        (serving := threading.Thread(target=server.serve_forever)).start()
         name = f"[{host}]" if ":" in host else host
         address = f"ws://{name}:{server.socket.getsockname()[1]}"
         print(f"Serving {cell.policy} with {_settings(cell)} at {address}", flush=True)
-        server.serve_forever()
+        serving.join()
 
 
 def _with_one_defense(config: Config, name: str | None) -> Config:
