@@ -1,6 +1,7 @@
 """Commands that read a run folder."""
 
 from unpatch.cli.app import Count, Index, app
+from unpatch.errors import UnpatchError
 
 
 @app.command(sort_key=4)
@@ -73,10 +74,13 @@ def replay(
     from unpatch.store.place import Place
 
     run = RunFolder.existing(folder)
+    videos = run.path / "videos" if out is None else Place.of(out)
+    if videos.is_file() or videos.name.lower().endswith(".mp4"):
+        raise UnpatchError(f"{videos} names a file, but --out is the folder for the videos.")
     from unpatch.flows.replay import replay
 
     named = {"attack": attack, "exposure": exposure, "defense": defense}
     named |= {"policy": policy, "suite": suite, "seed": seed}
     wanted = {key: name for key, name in named.items() if name}
-    for file in replay(run, wanted, task, episode, most, Place.of(out or run.path / "videos")):
+    for file in replay(run, wanted, task, episode, most, videos):
         print(f"Wrote {file}")

@@ -47,7 +47,7 @@ def replay(
     results, _ = read_results(folder, record.get("cells", []))
     baselines = baselines_of(results)
     cells = {
-        result.name: result.cell
+        tuple(result.cell[key] for key in LABELS): result.cell
         for result in results
         if all(str(result.cell[key]).casefold() == name.casefold() for key, name in wanted.items())
     }
