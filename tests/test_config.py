@@ -92,7 +92,7 @@ def test_a_given_attack_setting_beats_the_policys_even_where_it_is_the_papers():
         ("episodes_per_task: 51", "less than or equal to 50"),
         ("policy: maxi", "'maxi' is no kind"),
         ("policy: no.such:Class", "cannot import"),
-        ("policy: {checkpoint: config.yaml}", "not one of mini's"),
+        ("policy: {checkpoint: config.yaml}", "not a safetensors file"),
         ("policy: {replan_every: 11}", "only 10 actions"),
         ("policy: {render: draft}\nsimulator: stock", "needs simulator: fast"),
         ("exposures: [2.5]", "whole number"),

@@ -45,7 +45,7 @@ def report_of(path, play=seven_are_recovered, **keys):
             play(row, outcome)
         planner.cache.add(list(outcomes.values()))
         EpisodeView(folder.episodes, planner.cache).show(rows_in(cells))
-        folder.update_record(cells=[c.facts for c in cells], **description(folder, config, benches))
+        folder.update_record(cells=[c.facts for c in cells], **description(config, benches))
     return make_report(folder)
 
 

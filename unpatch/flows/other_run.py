@@ -126,7 +126,9 @@ def _with_attacks(folder: RunFolder, config: Config, bench: Bench) -> Bench:
     store, as_run = ArtefactStore(folder.cache / "artefacts"), config_of(folder).attacks
     where = {"about": "patch", "policy": bench.label, "suite": bench.suite, "seed": bench.seed}
     findings = {
-        f["attack"]: f for f in folder.record.get("findings", ()) if where.items() <= f.items()
+        f["attack"]: f
+        for f in folder.record.get("findings", ())
+        if where.items() <= f.items() and "digest" in f  # format 1 kept no copies
     }
 
     def attack(entry: AttackConfig) -> Attack:

@@ -13,10 +13,10 @@ from unpatch.flows.bench import Bench
 from unpatch.flows.cells import evaluation_cells, rows_in
 from unpatch.flows.early_stages import prepare
 from unpatch.flows.planner import Planner, Stage
-from unpatch.flows.record import LASTING, description
+from unpatch.flows.record import LASTING, description, record_sources
 from unpatch.flows.runner import Runner
 from unpatch.report.files import remove_report
-from unpatch.report.tables import Report, make_report
+from unpatch.report.tables import Report, make_report, report_of
 from unpatch.report.writing import write_report
 from unpatch.sim.assets import find_assets
 from unpatch.store.folder import RunFolder, Where
@@ -26,7 +26,7 @@ Until = Literal["attack", "collect", "fit", "tune", "evaluate"]
 
 def plan(config: Config, benches: list[Bench], out: Where | None) -> list[Stage]:
     with tempfile.TemporaryDirectory() as empty:
-        planner = Planner(config, RunFolder(out or empty))
+        planner = Planner(config, RunFolder(empty if out is None else out))
         for bench in benches:
             planner.rollouts("evaluate", bench, rows_in(evaluation_cells(planner, bench)))
     return planner.stages
@@ -45,13 +45,18 @@ def run(
     with folder.writing():
         with Runner(config, folder, address) as runner:
             _begin(runner, benches)
+            # A single stage leaves earlier results in sight until it has cells to replace them.
+            if until == "evaluate" or "cells" not in folder.record:
+                _adopt(runner, benches)
             if early := until not in ("tune", "evaluate"):
                 _by_policy(runner, benches, lambda bench: prepare(runner, bench, until))
-            if not early or _is_tuned(runner, benches):
+            if has_cells := not early or _is_tuned(runner, benches):
                 _sweep(runner, benches, evaluate=until == "evaluate")
             elif "cells" not in folder.record:
                 folder.update_record(findings=_findings(runner))
-        report = make_report(folder)
+        report = (
+            make_report(folder) if has_cells else report_of([], {}, {"findings": _findings(runner)})
+        )
         if until == "evaluate" or report.summary["episodes"].any():
             write_report(folder, report)
         if until != "evaluate":
@@ -73,14 +78,15 @@ def _sweep(runner: Runner, benches: list[Bench], evaluate: bool) -> None:
     order = [part.name for part in runner.config.parts]
     cells = [cell.facts for own in planned for cell in own]
     cells.sort(key=lambda cell: order.index(cell["experiment"]))
+    if not evaluate:
+        _adopt(runner, benches)
     # Before evaluating, so that rows from before a patch or probe was remade never count.
-    runner.ledger.view.keep_only(itertools.chain(runner.ledger.rows, *rows.values()))
+    runner.ledger.view.keep_only(wanted := [*itertools.chain(runner.ledger.rows, *rows.values())])
     runner.folder.update_record(cells=cells, findings=_findings(runner))
     if evaluate:
         _by_policy(runner, benches, lambda bench: runner.rollouts("evaluate", bench, rows[bench]))
     else:
-        finished = (row for own in rows.values() for row in own if row.episode in runner.cache)
-        runner.ledger.view.show(finished)
+        runner.ledger.view.show(row for row in wanted if row.episode in runner.cache)
 
 
 def _is_tuned(runner: Runner, benches: list[Bench]) -> bool:
@@ -103,19 +109,22 @@ def _findings(runner: Runner) -> list[dict[str, Any]]:
     return list({place(f): f for f in sorted(runner.findings, key=place)}.values())
 
 
-def _begin(runner: Runner, benches: list[Bench]) -> None:
-    """Takes another config's results out of sight. They stay in the cache."""
+def _adopt(runner: Runner, benches: list[Bench]) -> None:
+    """Makes the folder this config's. Another config's results stay only in the cache."""
     folder = runner.folder
-    before, now = folder.record, description(folder, runner.config, benches)
-    folder.forget_errors()
-    (folder.path / "progress.json").delete()
+    before, now = folder.record, description(runner.config, benches)
     if before.get("experiment") != now["experiment"]:
         # In this order, so that a crash in between cannot pair one config with another's rows.
         folder.write_json("run.json", {key: before[key] for key in LASTING if key in before})
         remove_report(folder)
         runner.ledger.view.keep_only([])
-    folder.update_record(**now)
+    folder.update_record(**now, folder=str(folder.path))
 
+
+def _begin(runner: Runner, benches: list[Bench]) -> None:
+    runner.folder.forget_errors()
+    (runner.folder.path / "progress.json").delete()
+    record_sources(runner.folder, benches)
     for bench in benches:
         notes, known = list(bench.policy.notes), bench.policy.trained_on
         if known and any(task.index not in known.get(task.suite, ()) for task in bench.tasks):

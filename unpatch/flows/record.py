@@ -16,7 +16,7 @@ RECORDED_VERSIONS = ("unpatch", *SIMULATOR_PACKAGES, "torch", "ray", "optuna")
 LASTING = ("versions", "earlier_versions", "commits")
 
 
-def description(folder: RunFolder, config: Config, benches: list[Bench]) -> dict[str, Any]:
+def description(config: Config, benches: list[Bench]) -> dict[str, Any]:
     """Its `experiment` is equal for two configs only if they have the same results."""
     settings = config.model_dump(
         mode="json", exclude={"workers", "assets", "hung_after", "renderer"}
@@ -34,18 +34,21 @@ def description(folder: RunFolder, config: Config, benches: list[Bench]) -> dict
         for bench in benches
         for attack in bench.attacks.values()
     ]
-    before = folder.record
-    commits = {name: own for bench in benches for name, own in bench.policy.commits.items()}
     return {
         "experiment": recipe_key(settings, [bench.rig.key for bench in benches], patches),
         "config": settings,
         "given": config.model_dump(mode="json", exclude_unset=True, by_alias=True),
-        "folder": str(folder.path),
         "views": {bench.label: asdict(bench.rig.view) for bench in benches},
         "weights": {bench.label: bench.policy.weights for bench in benches},
-        "commits": before.get("commits", {}) | commits,
-        "versions": before.get("versions") or _versions(),
     }
+
+
+def record_sources(folder: RunFolder, benches: list[Bench]) -> None:
+    """The hub commits that a resumed run keeps to, and a new folder's packages."""
+    before = folder.record
+    commits = {name: own for bench in benches for name, own in bench.policy.commits.items()}
+    versions = before.get("versions") or _versions()
+    folder.update_record(commits=before.get("commits", {}) | commits, versions=versions)
 
 
 @once

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from unpatch.report.tables import Report
-from unpatch.report.words import labels, percent, varying
+from unpatch.report.words import percent, varying
 from unpatch.sim.tasks import task_names
 
 
 def setting(report: Report, rows: pd.DataFrame) -> str:
     """Of these rows of the summary: their policies, and what all of them share."""
     keys = [key for key in ("seed", "attack", "exposure") if not varying(rows, [key])]
-    shared = [labels(rows.iloc[0], keys)] if keys else []
+    shared = [f"{key} {rows[key].iloc[0]}" for key in keys]
     if protocol := report.record.get("config", {}).get("protocol"):
-        shared.append(f"{protocol}'s protocol")
+        shared.append(f"protocol {protocol}")
     return policies(report, rows) + f" All cells: {', '.join(shared)}." * bool(shared)
 
 

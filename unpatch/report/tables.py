@@ -47,7 +47,7 @@ class Report(NamedTuple):
 
     @property
     def caveats(self) -> list[str]:
-        return list(caveats(self.summary, self.made_with["profile"]))
+        return list(caveats(self.summary, self.made_with.get("profile", [])))
 
     @property
     def notes(self) -> list[str]:

@@ -41,9 +41,9 @@ class Lease:
             with contextlib.suppress(OSError):
                 self._own.delete()
 
-    def is_held(self, patience: float = 2 * BEAT_SECONDS) -> bool:
-        """Whether another process holds it. Watches for so many seconds, unless none might."""
-        before, deadline = self._others(), time.monotonic() + patience
+    def is_held(self, seconds: float | None = None) -> bool:
+        """Whether another process holds it. Watches others' files for so long, or for two beats."""
+        before, deadline = self._others(), time.monotonic() + (seconds or 2 * BEAT_SECONDS)
         while before and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)
             now = self._others()

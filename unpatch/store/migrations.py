@@ -31,6 +31,10 @@ def migrated(record: dict[str, Any]) -> dict[str, Any]:
         record = record | {"cells": [_cell_of_format_1(record, cell) for cell in record["cells"]]}
     if "given" not in record and "attacks" in record.get("config", ()):
         record = record | {"given": _given_in_format_1(record["config"])}
+    for attacks in record.get("config", {}).get("attacks", {}).values():
+        for attack in attacks:
+            if attack.get("file"):  # formats 1 and 2 gave it the default kind, `uada`
+                attack["kind"] = "file"
     return record
 
 
