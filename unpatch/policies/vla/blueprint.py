@@ -58,7 +58,7 @@ class Quirks(NamedTuple):
 
     padded_state: bool = False  # lerobot 0.4 writes 32 values into the prompt, 24 of them zero
     rounded_rope: bool = False  # a model cast to bfloat16 takes RoPE's frequencies with it
-    shifted_positions: bool = False  # transformers 4.55.1 to 4.57 count image rows 0, 0, 1, 2, …
+    shifted_positions: bool = False  # transformers 4.55 to 4.57 count image rows 0, 0, 1, 2, …
     adds_state: bool = False  # openpi's extra_delta_transform: it predicts action minus pose
 
 

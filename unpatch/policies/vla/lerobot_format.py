@@ -62,7 +62,7 @@ _NEWLINE, _STATE_PROMPT = (
 _WITHOUT_EFFECT = ("to_batch_processor", "device_processor")
 _SHIFTED_NOTE = (
     "This SmolVLA was trained in float32 by an older lerobot, and was run with exact image "
-    "positions. If it was trained under transformers 4.55.1 to 4.57, as lerobot 0.4 installs, it "
+    "positions. If it was trained under transformers 4.55 to 4.57, as lerobot 0.4 installs, it "
     "learnt shifted ones: set policy.shifted_positions to true. Otherwise set it to false."
 )
 Steps = dict[str, dict[str, Any]]
