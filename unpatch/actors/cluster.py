@@ -57,11 +57,8 @@ def ray_at(address: str | None, cores: int) -> contextlib.AbstractContextManager
 
 
 def check_address(address: str) -> str:
-    """Returns it as Ray takes it."""
-    if address.strip() == "auto":  # Ray's own word for the cluster that this machine is in
-        _require_token()
-        return "auto"
-    address = addresses.head_at(address)
+    """Returns it as HOST:PORT."""
+    address = addresses.head_at(_found_by_ray() if address.strip() == "auto" else address)
     _require_token()
     addresses.await_head(address)
     return address
@@ -84,7 +81,7 @@ def run_node(
     own = addresses.own_address(host) if host else facing
     addresses.check_free(own, 0 if head else port)
     _raise_open_files()
-    environment = _environment_for(f"{own}:{port}")
+    environment = _ALWAYS | (_LOOPBACK if addresses.is_loopback(f"{own}:{port}") else {})
     with mock.patch.dict(os.environ, environment), _folder() as folder, _starting(folder):
         from ray._private.node import Node
         from ray._private.parameter import RayParams
@@ -118,15 +115,10 @@ def _private(cores: int) -> Iterator[None]:
         for name in filter(_FOR_OTHER_CLUSTERS.fullmatch, list(os.environ)):
             del os.environ[name]
         os.environ.update(_ALWAYS | _PRIVATE_TOKEN | _LOOPBACK)
-        with _folder() as folder, _connection():
+        with _folder() as folder, _connection(on_loopback=True):
             import ray
-            from ray._private import ray_constants
 
-            with (
-                _starting(folder),
-                _explaining_failure(folder),
-                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            ):
+            with _starting(folder), _explaining_failure(folder):
                 resources = _resources(cores, None)
                 ray.init(
                     address="local",
@@ -141,15 +133,24 @@ def _private(cores: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
-    with mock.patch.dict(os.environ, _environment_for(address)), _connection():
+    with mock.patch.dict(os.environ, _ALWAYS), _connection(addresses.is_loopback(address)):
         import ray
 
-        if "://" in os.environ.get("RAY_ADDRESS", ""):  # meant for `ray job` or Ray Client
-            del os.environ["RAY_ADDRESS"]
         # A node of unpatch's has these already, and the others are told.
         with _explaining_refusal(address):
             ray.init(address, runtime_env={"env_vars": WORKER_ENVIRONMENT}, **_QUIET)  # type: ignore[arg-type]
         yield
+
+
+def _found_by_ray() -> str:
+    """The head of the cluster that this machine is in."""
+    with mock.patch.dict(os.environ, _ALWAYS):
+        from ray._private.services import get_ray_address_from_environment
+
+        if "://" in os.environ.get("RAY_ADDRESS", ""):  # meant for `ray job` or Ray Client
+            del os.environ["RAY_ADDRESS"]
+        with _explaining_refusal("auto"):
+            return get_ray_address_from_environment("auto", None)
 
 
 def _resources(cores: int, gpu_count: int | None) -> dict[str, Any]:
@@ -185,7 +186,7 @@ def _folder() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _connection() -> Iterator[None]:
+def _connection(on_loopback: bool) -> Iterator[None]:
     import ray
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
@@ -194,8 +195,11 @@ def _connection() -> Iterator[None]:
         raise UnpatchError("unpatch connects to Ray itself. Call ray.shutdown() before running it.")
     AuthenticationTokenLoader.instance().reset_cache()
     try:
-        # The caller may have imported Ray before the variables were set.
-        with mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+        # Ray reads these from its variables only once, and the caller may have imported it. With
+        # the second on, it would look for a head on loopback at this machine's outward address.
+        with mock.patch.multiple(
+            ray_constants, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False, ENABLE_RAY_CLUSTER=not on_loopback
+        ):
             yield
     finally:
         ray.shutdown()
@@ -248,10 +252,6 @@ def _explaining_refusal(address: str | None) -> Iterator[None]:
             f"Cannot join Ray at {address}: {str(error).strip()}\nEvery node and the driver need "
             "the same token, Python and Ray, and the driver must run on one of the nodes."
         ) from error
-
-
-def _environment_for(address: str) -> dict[str, str]:
-    return _ALWAYS | (_LOOPBACK if address != "auto" and addresses.is_loopback(address) else {})
 
 
 def _require_token() -> None:
