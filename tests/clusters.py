@@ -14,6 +14,8 @@ import psutil
 from unpatch.store.schema import CELL
 
 UNPATCH = Path(sys.executable).with_name("unpatch")
+TESTS = Path(__file__).parent
+LOGICAL_GPUS = {"PYTHONPATH": f"{TESTS}:{TESTS / 'logical_gpus'}"}
 
 
 def start(*arguments, before=(), **options):

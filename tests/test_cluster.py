@@ -9,9 +9,11 @@ import sys
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import safetensors.numpy
-from clusters import Cluster, actors, finish, start, wait_for
+from clusters import LOGICAL_GPUS, Cluster, actors, finish, start, wait_for
+from test_installation import fork_in
 
 pytestmark = pytest.mark.slow
 PLAIN = {"tasks": [5], "episodes_per_task": 30, "exposures": "benign", "defenses": "none"}
@@ -64,7 +66,7 @@ def test_policies_share_gpus_on_a_node_that_cannot_see_the_drivers_files(tiny, t
     )
     policy = {"kind": "pi05", "checkpoint": hidden / "checkpoint", "per_gpu": 2, "render": "draft"}
     config = PLAIN | {"policy": policy | {"replan_every": 10}, "episodes_per_task": 10}
-    with Cluster(XDG_CACHE_HOME=str(tmp_path / "nodes-cache")) as cluster:
+    with Cluster(XDG_CACHE_HOME=str(tmp_path / "nodes-cache"), **LOGICAL_GPUS) as cluster:
         with_gpu, without = cluster.add(0, gpus=1, before=(*hide, hidden)), cluster.add(2)
         driver = run(cluster, hidden, config | {"suite": "libero_spatial"})
         wait_for(driver, lambda: len(actors("PolicyHost", with_gpu)) == 2)
@@ -80,7 +82,7 @@ def test_policies_share_gpus_on_a_node_that_cannot_see_the_drivers_files(tiny, t
 
 def test_a_team_of_gpus_trains_what_one_does(tmp_path):
     """Through the pool, whose two policy actors are each given a logical GPU."""
-    with Cluster() as cluster:
+    with Cluster(**LOGICAL_GPUS) as cluster:
         cluster.add(0, gpus=2)
         command = [sys.executable, "-m", "team_check", cluster.address, tmp_path]
         subprocess.run(command, env=cluster.environment, check=True)
@@ -93,7 +95,9 @@ def test_a_team_of_gpus_trains_what_one_does(tmp_path):
 
 def test_doctor_checks_every_node_and_only_the_token_opens_the_cluster(tmp_path):
     with Cluster() as cluster:
-        cluster.add(gpus=1)
+        cluster.add(gpus=1, before=("prlimit", "--nofile=1024:"))
+        soft, hard = cluster.nodes[0].rlimit(psutil.RLIMIT_NOFILE)
+        assert soft == min(hard, 65536)
         refused = finish(cluster.command("doctor", RAY_AUTH_TOKEN="another"), 1)
         lacking = finish(cluster.command("doctor", RAY_AUTH_TOKEN="", HOME=str(tmp_path)), 1)
         report = finish(cluster.command("doctor", "--out", tmp_path / "out"), 1)
@@ -101,12 +105,25 @@ def test_doctor_checks_every_node_and_only_the_token_opens_the_cluster(tmp_path)
     assert "Traceback" not in refused
     assert report.count("installation: the same") == 2 and "storage: " in report
     (failure,) = (line for line in report.splitlines() if line.startswith("FAIL"))
-    assert "compute" in failure and "0 of 1 GPUs" in failure
+    assert "compute" in failure and "cannot use this machine's GPU" in failure
+
+
+def test_a_node_with_a_fork_of_libero_is_named_and_left_out(tmp_path):
+    (forks := tmp_path / "forks").mkdir()
+    with Cluster() as cluster:
+        cluster.add(before=("env", f"PYTHONPATH={forks}"))
+        fork = fork_in(forks)
+        report = finish(cluster.command("doctor"), 1)
+        refusal = finish(run(cluster, tmp_path, PLAIN), 1)
+    failures = [line for line in report.splitlines() if line.startswith("FAIL")]
+    assert len(failures) == 2 and all(f"`import libero` finds {fork}" in f for f in failures)
+    assert "cannot start on" in refusal and str(fork) in refusal and "Traceback" not in refusal
+    assert not any(tmp_path.glob("out/cache/episodes/[!.]*"))
 
 
 def test_a_cluster_that_is_not_there_is_refused_at_once(tmp_path):
     with Cluster() as cluster:
         pass
     assert "No cluster answers" in finish(run(cluster, tmp_path, PLAIN), 1)
-    assert "not HOST:PORT" in finish(start("doctor", "--address", "ray://head"), 1)
+    assert "not HOST:PORT" in finish(start("doctor", "--address", "ray://127.0.0.1"), 1)
     assert not (tmp_path / "out").exists()
