@@ -15,6 +15,7 @@ from lerobot.policies.factory import make_pre_post_processors
 
 BACKBONE = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 CAMERAS = ("observation.images.image", "observation.images.image2")
+VOCABULARY = {"smolvla": 49280, "pi05": 257152}
 
 
 def settings(device: str) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def untrained(kind: str, device: str, parts: Path, tiny: bool) -> Any:
 
     if tiny:
         return getattr(tiny_vlas, kind)(parts).policy
-    tokenizer = tiny_vlas.write_tokenizer(parts)
+    tokenizer = tiny_vlas.write_tokenizer(parts, VOCABULARY[kind])
     if kind == "pi05":
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         config = tiny_vlas.PI05Config(
@@ -65,9 +66,10 @@ def untrained(kind: str, device: str, parts: Path, tiny: bool) -> Any:
         )
         with torch.device(device):
             return tiny_vlas.modeling_pi05.PI05Policy(config).eval()
-    text = {"model_type": "llama", "vocab_size": 49280, "hidden_size": 960, "head_dim": 64}
-    text |= {"num_hidden_layers": 32, "intermediate_size": 2560, "rms_norm_eps": 1e-5}
+    text = {"model_type": "llama", "vocab_size": VOCABULARY[kind], "hidden_size": 960}
+    text |= {"head_dim": 64, "num_hidden_layers": 32, "intermediate_size": 2560}
     text |= {"num_attention_heads": 15, "num_key_value_heads": 5, "pad_token_id": 0}
+    text |= {"rms_norm_eps": 1e-5}
     vision = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
     vision |= {"num_attention_heads": 12, "image_size": 512, "patch_size": 16}
     sizes = {"text_config": text, "vision_config": vision, "scale_factor": 4, "pad_token_id": 0}

@@ -1,8 +1,12 @@
 """Policy calls, patch updates and SAE steps at full size, without Ray or the simulator."""
 
 import copy
+import functools
+import gc
 import inspect
 import tempfile
+import time
+import uuid
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,15 +25,18 @@ from unpatch.attacks.objectives import objective_of
 from unpatch.attacks.optimiser import Run
 from unpatch.attacks.recipe import Frames, Recipe
 from unpatch.config.attack import PUBLISHED
+from unpatch.defenses import finetune
 from unpatch.episode import Call, Protection
 from unpatch.kernels import linear, losses, sae_training
 from unpatch.kernels.patch import paste, random_warps, to_pixels
+from unpatch.kernels.repeatable import repeatable
 from unpatch.policies.catalog import describe, load
 from unpatch.policies.spec import Use
 from unpatch.rollout.inference import Inference
 
 INSTRUCTION = "put both the alphabet soup and the tomato sauce in the basket"
 DEFENSE = Protection("suppression", ("feature", "probe"), "gated", 1.0, 0.0)
+GRID_SAMPLE = functools.partial(F.grid_sample, align_corners=False)
 
 
 def synchronised(work):
@@ -92,7 +99,13 @@ def calls(kind, theirs, spec, policy, arguments):
     ):
         inference.answer(questions)
     if not on_cpu:
-        print("Accelerated:", inference.accelerate(questions[0].frames.shape))
+        (eager,) = race(arguments, lambda: inference.answer(questions))
+        shape, started = questions[0].frames.shape, time.perf_counter()
+        print(
+            f"Accelerated: {inference.accelerate(shape)}, in {time.perf_counter() - started:.0f} s"
+        )
+        print(f"Rows are independent, so a run keeps batch {size}:", end=" ")
+        print(inference.rows_are_independent(shape))
 
     def stock_call(size):
         images = torch.from_numpy(frames_of(size).images)
@@ -103,10 +116,12 @@ def calls(kind, theirs, spec, policy, arguments):
 
         return call
 
-    sizes = (1,) if on_cpu else (1, 8, 16, 32, 64)
+    sizes = (1,) if on_cpu else (1, 16, 32, 64, 128)
     own, *others = race(arguments, lambda: inference.answer(questions), *map(stock_call, sizes))
     best, best_size = min((took / n, n) for took, n in zip(others, sizes, strict=True))
     show(f"A defended {kind} call", own / size, f"lerobot at batch {best_size}", best)
+    if not on_cpu:
+        show(f"A defended {kind} call", own / size, "with `compile: false`", eager / size)
     if arguments.compiled_peer:
         model = theirs.policy.model
         compiled = torch.compile(model.sample_actions, mode=theirs.policy.config.compile_mode)
@@ -160,6 +175,7 @@ def stock_update(kind, theirs, recipe, device):
     with torch.no_grad(), theirs.narrow():
         clean_actions = actions(clean) if kind == "uada" else None
 
+    @mock.patch("unpatch.kernels.patch.sampled_by_index", GRID_SAMPLE)  # which need not repeat
     def update():
         places = torch.randint(256 - recipe.size, (len(clean), 1, 2), generator=random)
         warps = (random_warps(1, random) if recipe.warp else None for _ in clean)
@@ -180,17 +196,59 @@ def stock_update(kind, theirs, recipe, device):
     return update
 
 
+def recipe_of(kind, device):
+    changes = {"updates_per_batch": 1} | ({"batch": 1} if device == "cpu" else {})
+    return Recipe(kind=kind, size=57, position=None, seed=0, **PUBLISHED[kind] | changes)
+
+
+def own_update(kind, policy, device):
+    recipe = recipe_of(kind, device)
+    batches = Batches(frames_of(recipe.batch + 1), recipe, device)
+    run = Run(objective_of(policy, recipe), batches, f"{kind} {uuid.uuid4()}", {})
+    # Repeatable, as in a run, which costs a GPU some speed.
+    return functools.partial(repeatable(lambda *_: run.advance(run.update + 1)), policy, device)
+
+
 def patches(model_kind, theirs, policy, arguments):
+    device = arguments.device
     for kind in ("uada", "edpa"):
-        settings = PUBLISHED[kind] | ({"batch": 1} if arguments.device == "cpu" else {})
-        recipe = Recipe(
-            kind=kind, size=57, position=None, seed=0, **settings | {"updates_per_batch": 1}
-        )
-        batches = Batches(frames_of(recipe.batch + 1), recipe, arguments.device)
-        run = Run(objective_of(policy, recipe), batches, f"{model_kind} {kind}", {})
-        stock = stock_update(kind, theirs, recipe, arguments.device)
-        own, plain = race(arguments, lambda run=run: run.advance(run.update + 1), stock)
+        recipe = recipe_of(kind, device)
+        updates = own_update(kind, policy, device), stock_update(kind, theirs, recipe, device)
+        own, plain = race(arguments, *updates)
         show(f"A {kind} update on {model_kind}, batch {recipe.batch}", own, "a plain loop", plain)
+
+
+def fine_tune(policy, device, updates):
+    recipe = recipe_of("edpa", device)
+    frames = frames_of(recipe.batch + 1)
+    finetune.train(policy, device, frames, recipe, "anchored", 1e-5, 1000, {}, updates)
+
+
+def fine_tuning(kind, policy, arguments):
+    """A part of a run begins and ends by copying its state, so two lengths are compared."""
+    parts = [functools.partial(fine_tune, policy, arguments.device, count) for count in (1, 11)]
+    short, long = in_turns(parts, 1)
+    print(f"A fine-tuning update on {kind}: {(long - short) / 10:.4g} s", flush=True)
+
+
+def memory(spec, precision, device):
+    """The most that torch takes from a GPU for each job, weights included."""
+    policy = load(replace(spec, source=replace(spec.source, precision=precision)), device)
+    inference, questions = defended(policy, spec, device, spec.gpu_batch_size)
+    jobs = {
+        "weights": lambda: None,
+        "episodes": lambda: inference.answer(questions),
+        "uada": own_update("uada", policy, device),
+        "edpa": own_update("edpa", policy, device),
+        "fine-tuning": lambda: fine_tune(policy, device, 2),
+    }
+    for name, job in jobs.items():
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        job()
+        most = torch.cuda.max_memory_reserved() / 2**30
+        print(f"Memory of {spec.kind} in {precision}, {name}: {most:.1f} GiB", flush=True)
 
 
 def saes(arguments):
@@ -220,4 +278,12 @@ def main(arguments):
             theirs, spec, policy = both(kind, arguments, Path(folder))
             calls(kind, theirs, spec, policy, arguments)
             patches(kind, theirs, policy, arguments)
+            if arguments.device != "cpu":
+                fine_tuning(kind, policy, arguments)
+                del theirs, policy
+                torch.compiler.reset()
+                for precision in ("bfloat16", "float32"):
+                    gc.collect()
+                    torch.cuda.empty_cache()
+                    memory(spec, precision, arguments.device)
     saes(arguments)
