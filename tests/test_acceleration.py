@@ -14,6 +14,7 @@ from unpatch.policies.catalog import describe, load
 from unpatch.policies.protocol import Hooks, Observation
 from unpatch.policies.spec import Use
 from unpatch.policies.vla import acceleration
+from unpatch.policies.weights import replaced_weights
 from unpatch.rollout.inference import Inference
 
 SHAPE = (2, 64, 64, 3)
@@ -86,3 +87,12 @@ def test_a_copy_of_an_accelerated_encoder_trains_its_own_blocks(inference):
     encoder = copy.deepcopy(inference.policy.visual_encoder).requires_grad_()
     encoder(torch.rand(1, 3, 64, 64)).square().sum().backward()
     assert [name for name, weight in encoder.named_parameters() if weight.grad is None] == []
+
+
+def test_the_black_camera_is_seen_by_each_encoder_though_memory_is_reused(tiny):
+    """A GPU's allocator gives the next fine-tuned encoder the address of the one before."""
+    policy = load(describe("smolvla", tiny["smolvla"], cameras=("agent",)))
+    encoder = policy.visual_encoder
+    for scale in range(2, 40):
+        with replaced_weights(encoder, {"patches": scale * encoder.patches}):
+            assert torch.equal(policy._black(), encoder(torch.zeros(1, 3, 64, 64)))

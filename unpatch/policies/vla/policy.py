@@ -17,6 +17,8 @@ from unpatch.policies.vla.prompts import Prompter
 from unpatch.policies.vla.tensors import Tensors
 from unpatch.policies.vla.vision import VisionBlock
 
+MOST_ENCODERS = 8  # whose tokens of a black image are remembered
+
 
 class FlowPolicy:
     def __init__(self, blueprint: Blueprint, device: str) -> None:
@@ -35,7 +37,7 @@ class FlowPolicy:
             _Scale(scale, device) for scale in (state, actions, action_range)
         )
         self._steps = torch.arange(blueprint.sampling.steps, device=device)[:, None]
-        self._black_tokens: dict[tuple[int, int], Tensor] = {}
+        self._black_tokens: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._flow: Callable[[Context, Tensor], Tensor] = self._integrate
 
     def act(self, observation: Observation, hooks: Hooks) -> Tensor:
@@ -108,8 +110,11 @@ class FlowPolicy:
             with torch.inference_mode(False), torch.no_grad():
                 size = encoder.resolution
                 black = torch.zeros(1, 3, size, size, device=self._device)
-                self._black_tokens[weights] = encoder(black)
-        return self._black_tokens[weights]
+                # The weights are held too, or the next encoder's could be given their address.
+                self._black_tokens[weights] = encoder(black), encoder.patches.data
+            if len(self._black_tokens) > MOST_ENCODERS:
+                del self._black_tokens[next(iter(self._black_tokens))]
+        return self._black_tokens[weights][0]
 
 
 class _Scale:
