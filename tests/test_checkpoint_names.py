@@ -8,9 +8,13 @@ import pytest
 import tiny_vlas
 
 import unpatch
+from unpatch.config import load_config
+from unpatch.flows.opening import benches_for
+from unpatch.flows.record import record_sources
 from unpatch.policies.catalog import describe
 from unpatch.policies.mini.shape import BUNDLED_WEIGHTS
 from unpatch.policies.spec import Use
+from unpatch.store.folder import RunFolder
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -111,13 +115,20 @@ def publish(tiny, tmp_path, monkeypatch):
     return published
 
 
-def test_a_run_keeps_its_commit_when_main_moves(publish):
+def test_a_run_keeps_its_commit_when_main_moves(publish, tmp_path):
+    def opened(name, checkpoint="lab/policy"):
+        config = {"policy": {"kind": "pi05", "checkpoint": checkpoint}, "defenses": "none"}
+        (bench,) = benches = benches_for(load_config(config), tmp_path / name)
+        with (folder := RunFolder(tmp_path / name)).writing():
+            record_sources(folder, benches)
+        return bench.rig.key
+
     publish(FIRST, 10)
-    began = describe("pi05", "lab/policy")
-    assert began.commits == {"lab/policy": FIRST}
+    began = opened("run")
+    assert RunFolder(tmp_path / "run").record["commits"] == {"lab/policy": FIRST}
     publish(SECOND, 5)
-    assert describe("pi05", "lab/policy").weights != began.weights
-    assert describe("pi05", "lab/policy", Use(commits=began.commits)).weights == began.weights
+    assert opened("run") == began
+    assert opened("run", f"lab/policy@{SECOND}") == opened("new run") != began
 
 
 def test_an_offline_hub_is_named_as_the_cause(publish):

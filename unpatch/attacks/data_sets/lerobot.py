@@ -124,4 +124,4 @@ def _video_frame(file: Path, seconds: float) -> np.ndarray:
     with av.open(file) as video:
         video.seek(int(max(0, seconds) * av.time_base))
         frame = next(frame for frame in video.decode(video=0) if (frame.time or 0) >= seconds)
-        return frame.to_ndarray(format="rgb24")
+    return frame.to_ndarray(format="rgb24")

@@ -35,7 +35,7 @@ class Flips(NamedTuple):
     channels: bool = False
 
     def __call__(self, frame: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(np.flip(frame, [axis for axis in range(3) if self[axis]]))
+        return np.ascontiguousarray(np.flip(frame, tuple(itertools.compress(range(3), self))))
 
 
 class Camera(NamedTuple):
