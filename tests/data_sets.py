@@ -30,7 +30,7 @@ def write_lerobot(folder, kind="image"):
         for (agent, wrist), state in zip(frames, states, strict=True):
             numbers = {"observation.state": state, "action": np.tanh(state[:7])}
             data.add_frame({AGENT: agent, WRIST: wrist, "task": TASK.instruction} | numbers)
-        data.save_episode()
+        data.save_episode(parallel_encoding=False)  # each new process would import lerobot anew
     data.finalize()
     return folder
 

@@ -15,8 +15,9 @@ from unpatch.policies.fingerprint import fingerprint
 from unpatch.policies.paths import files_in, refuse_lfs_pointer
 from unpatch.policies.spec import OPTIONAL_METHODS, PolicySpec, Traits
 
-_Index, _Count = Annotated[int, Field(ge=0)], Annotated[int, Field(ge=1)]
-_TRAITS = {
+_Index = Annotated[int, Field(ge=0)]
+_Count = Annotated[int, Field(ge=1)]
+_TRAITS: dict[str, Any] = {
     "cameras": Annotated[tuple[Literal["agent", "wrist"], ...], Field(min_length=1)],
     "image_size": Annotated[int, Field(ge=1, le=1024)],
     "chunk": _Count,
@@ -106,7 +107,7 @@ def _checked_traits(kind: str, found: Any) -> dict[str, Any]:
     """With lists as tuples, and NumPy's numbers as Python's."""
     if not isinstance(getattr(found, "traits", None), Traits):
         raise UnpatchError(f"policy.kind: {kind} needs a class attribute `traits = Traits(…)`.")
-    traits = {}
+    traits: dict[str, Any] = {}
     for name in (field.name for field in fields(Traits)):
         value = getattr(found.traits, name)
         try:

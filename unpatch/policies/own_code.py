@@ -22,7 +22,7 @@ _LIBRARIES = [
         sysconfig.get_path("stdlib"),
         *site.getsitepackages(),
         site.getusersitepackages(),
-        Path(__file__).parents[1],  # unpatch's own behaviour has its own place in the keys
+        str(Path(__file__).parents[1]),  # unpatch's own behaviour has its own place in the keys
     )
 ]
 
