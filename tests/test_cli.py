@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+from clusters import finish, start
 
 # Exits with 99 if the command got as far as importing Ray.
 WATCHED = """
@@ -24,24 +25,26 @@ def contents(folder):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("run empty.yaml --out new exposure=3", "Did you mean 'exposures'"),
-        ("run empty.yaml --out new tasks=12", "no task 12"),
-        ("run empty.yaml --out new attacks.file=thesis/notes.pt", "notes.pt is not a patch"),
-        ("run empty.yaml --out new assets=thesis", "Wrong LIBERO assets"),
+        ("run plain.yaml --out new exposure=3", "Did you mean 'exposures'"),
+        ("run plain.yaml --out new tasks=12", "no task 12"),
+        ("run plain.yaml --out new attacks.file=thesis/notes.pt", "notes.pt is not a patch"),
+        ("run plain.yaml --out new assets=thesis", "Wrong LIBERO assets"),
+        ("run empty.yaml --out new", "is empty"),
         ("run absent.yaml --out new", "Cannot read the config"),
         ("demo --out thesis", "holds something else (notes.pt)"),
-        ("demo --out empty.yaml", "is a file"),
+        ("demo --out plain.yaml", "is a file"),
         ("demo --out future", "upgrade"),
         ("status thesis", "not an unpatch run"),
         ("replay thesis", "not an unpatch run"),
-        ("run empty.yaml --out gs://bucket/run", "a local path, or s3"),
-        ("run empty.yaml --out new --address head", "not HOST:PORT"),
-        ("plan empty.yaml attacks.frames=thesis", "no demonstrations"),
-        ("init empty.yaml", "already exists"),
+        ("run plain.yaml --out gs://bucket/run", "a local path, or s3"),
+        ("run plain.yaml --out new --address head", "not HOST:PORT"),
+        ("plan plain.yaml attacks.frames=thesis", "no demonstrations"),
+        ("init plain.yaml", "already exists"),
     ],
 )
 def test_bad_input_is_refused_before_ray_and_touches_nothing(tmp_path, arguments, cause):
     files = {
+        "plain.yaml": "policy: mini",
         "empty.yaml": "",
         "thesis/notes.pt": "years of work",
         "future/unpatch.json": '{"format": 99}',
@@ -68,15 +71,15 @@ def test_init_writes_a_config_that_plan_counts_without_running(tmp_path):
 
 
 def test_fetch_lists_what_a_config_needs(tmp_path):
-    (tmp_path / "empty.yaml").touch()
-    done = unpatch(tmp_path, "fetch", "empty.yaml")
+    (tmp_path / "plain.yaml").write_text("policy: mini")
+    done = unpatch(tmp_path, "fetch", "plain.yaml")
     assert done.returncode == 0 and "assets" in done.stdout and "mini: 1 files, 4 MB" in done.stdout
 
 
 @pytest.mark.slow
 def test_doctor_says_how_to_mend_what_fails(tmp_path, monkeypatch):
-    assert unpatch(tmp_path, "doctor", "--out", "new").stdout.count("ok  ") == 6
+    """Its checks run in Ray's workers."""
+    assert finish(start("doctor", "--out", tmp_path / "new")).count("ok  ") == 6
     monkeypatch.setenv("UNPATCH_ASSETS", str(tmp_path))
-    done = unpatch(tmp_path, "doctor")
-    assert done.returncode == 1 and "FAIL this machine, assets" in done.stdout
-    assert "Wrong LIBERO assets" in done.stdout
+    said = finish(start("doctor"), status=1)
+    assert "FAIL this machine, assets" in said and "Wrong LIBERO assets" in said

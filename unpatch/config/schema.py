@@ -116,7 +116,7 @@ class Config(Section):
     )
     strength: Strengths = ("tune",)
     threshold: Thresholds = (FalsePositiveRate(),)
-    experiments: dict[Name, ExperimentConfig] = Field({}, max_length=100)
+    experiments: dict[Name, ExperimentConfig] = Field(default={}, max_length=100)
     sae: SaeConfig = SaeConfig()
     feature: FeatureConfig = FeatureConfig()
     probe: ProbeConfig = ProbeConfig()

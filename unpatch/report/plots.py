@@ -122,7 +122,8 @@ def _arms(rows: pd.DataFrame, keys: list[str]) -> pd.Series:
 
 def _strength_axis(axes: Axes, ticks: list[float]) -> None:
     axes.set(xscale="log" if min(ticks) > 0 else "linear", xlabel="λ")
-    axes.set_xticks(ticks, [*map(numbers(ticks).get, ticks)])
+    texts = numbers(ticks)
+    axes.set_xticks(ticks, [texts[tick] for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
 
 
