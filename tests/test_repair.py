@@ -21,6 +21,7 @@ from unpatch.episode import Call, Episode, Exposure, Protection
 from unpatch.flows.bench import resolve
 from unpatch.kernels import scenery
 from unpatch.kernels.album import Album
+from unpatch.kernels.lighting import Lighting
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.policies.protocol import Observation
 from unpatch.rollout.inference import Inference
@@ -312,6 +313,22 @@ def test_other_lighting_is_no_patch_and_hides_none(known, unseen, gain, sigma):
     assert changed.sum((1, 2)).max() <= (29 + 12) ** 2
     error = (mended.images - clean.images)[..., 91:120, 3:32]
     assert error.mean().abs() < 2 / 255  # the fill has the frame's brightness
+
+
+def test_no_patch_in_the_agent_view_passes_for_lighting(fitted, unseen):
+    """So the simulator's episodes with that camera alone are as they were, and keep their keys."""
+    defense = repair.Repair({name: torch.tensor(array) for name, array in fitted.items()})
+    rng = np.random.default_rng(0)
+    for _ in range(400):
+        at, size = rng.integers(len(unseen.images)), rng.integers(29, 110)
+        (y, x), image = rng.integers(128 - size, size=2), unseen.images[at].copy()
+        under = image[0, y : y + size, x : x + size]
+        flat, grey = rng.integers(256, size=3), rng.integers(256)
+        under[:] = (noise(size), flat, grey, rng.integers(256, size=3) / 4 + 96)[rng.integers(4)]
+        seen = scenery.looks(to_pixels(torch.tensor(image)))
+        places = defense.places([unseen.instructions[at]], torch.tensor(unseen.states[at, None]))
+        logits = defense.evidence(seen[None], places)[0, 0].numpy()
+        assert defense.relit(seen[0], 0, places[0], logits)[0] == Lighting()
 
 
 def half_covered(images):
