@@ -68,9 +68,9 @@ class Physics(NamedTuple):
 
 
 class Contacts(NamedTuple):
-    """Views of the contacts in one `MjData`. Only the first `count[0]` are in use."""
+    """Views of the contacts in one `MjData`. Only the first `used[0]` are real."""
 
-    count: np.ndarray
+    used: np.ndarray
     distance: np.ndarray
     frame: np.ndarray  # starts with the normal
     geoms: np.ndarray
@@ -161,7 +161,7 @@ def begin_substep(model: int, data: int, contacts: Contacts) -> None:
 @compiled
 def _halve_box_faces(contacts: Contacts) -> None:
     """Until 3.4, a box on another box's face had half its true depth. Crossed edges had all."""
-    for contact in range(contacts.count[0]):
+    for contact in range(contacts.used[0]):
         one, other = contacts.geoms[contact]
         if contacts.geom_type[one] == BOX and contacts.geom_type[other] == BOX:
             normal, rotations = contacts.frame[contact], contacts.geom_rotation
