@@ -37,7 +37,8 @@ def installed() -> Cards:
         cards = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
         return Cards(nvml.nvmlSystemGetDriverVersion(), tuple(map(_memory_of, cards)))
     except nvml.NVMLError as error:
-        if error.value in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED):
+        code = error.value  # type: ignore[attr-defined]  # its __new__ sets it
+        if code in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED):
             return Cards()
         raise UnpatchError(
             f"The NVIDIA driver does not work ({error}). After an update, it needs a restart of "
