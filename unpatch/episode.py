@@ -12,7 +12,7 @@ from unpatch.sim.packages import PROVED
 from unpatch.sim.tasks import Task
 from unpatch.sim.view import View
 
-# Raise this with any change to unpatch that can change an episode or an artefact.
+# In every key. A change to one method or policy goes into the keys of that one instead.
 BEHAVIOUR = 1
 # The hf-libero, robosuite and MuJoCo that define the benchmark. Keys name these and not what is
 # installed, because `unpatch.sim` runs only on releases that are proved to give the same episodes.
