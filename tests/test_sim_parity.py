@@ -1,17 +1,21 @@
 """The fast simulator is the same benchmark as stock LIBERO, driven as its users drive it."""
 
 import gc
+from types import SimpleNamespace
+from typing import get_args
 
 import numpy as np
 import pytest
 
+from unpatch.episode import Episode, Rig, Start
+from unpatch.kernels.seeds import digest
 from unpatch.sim.expert import current_skill
 from unpatch.sim.expert.skills import action_for
 from unpatch.sim.libero import make_env
 from unpatch.sim.render import Renderer
 from unpatch.sim.scene import Scene
 from unpatch.sim.simulators import FastSimulator, StockSimulator
-from unpatch.sim.tasks import SETTLING_ACTION, Task
+from unpatch.sim.tasks import SETTLING_ACTION, Suite, Task, task_names
 from unpatch.sim.view import CAMERAS, View
 
 TASKS = [Task("libero_10", index) for index in range(10)] + [
@@ -112,16 +116,37 @@ def test_frames_are_those_of_the_same_instant_and_the_flame_lights_as_late():
         assert np.array_equal(fast.frames(world), stock.frames(reference))
         flames.append(world.snapshot[fast.scene.model.nq] > 0)
     assert flames == [0, 0, 0, 1, 1, 1]
+    assert reference.snapshot.shape == world.snapshot.shape
+    as_stock_once_wrote = np.insert(world.snapshot, fast.scene.model.nq, [1, 1])
+    old_row = SimpleNamespace(snapshot=as_stock_once_wrote)
+    assert np.array_equal(fast.frames(old_row), fast.frames(world))
     stock.close()
     fast.close()
 
 
-def test_layouts_match_stock_however_often_stock_was_reset():
-    task = Task("libero_10", 9)  # its open door takes random numbers before the fixture does
+@pytest.mark.parametrize(
+    "task",
+    [Task("libero_10", 9), Task("libero_spatial", 4), Task("libero_90", 35)],
+    ids=["an open door draws first", "in a drawer and on a cabinet", "on a microwave"],
+)
+def test_layouts_match_stock_however_often_stock_was_reset(task):
     scene, stock = Scene(task), StockSimulator(task, None)
     for seed in (4, 2**29, 4):
         world = scene.reset(seed)
         assert np.array_equal(world.snapshot, stock.reset(seed, None).snapshot)
+
+
+def test_only_layouts_that_release_0_3_sampled_wrongly_have_new_keys():
+    def has_new_key(task, simulator="fast", init_state=None):
+        rig = Rig("mini", "weights", 5, simulator, View(("agent",), 128, 128), 220)
+        start = Start(task, 7, init_state)
+        return Episode(rig, start).key != digest(rig.key, start.identity, [None, None])
+
+    tasks = [Task(suite, n) for suite in get_args(Suite) for n in range(len(task_names(suite)))]
+    changed = [Task("libero_spatial", n) for n in (3, 4, 6, 7, 9)]
+    changed += [Task("libero_90", n) for n in (35, 36, 37)]
+    assert list(filter(has_new_key, tasks)) == changed
+    assert not any(has_new_key(t, "stock") or has_new_key(t, init_state=0) for t in changed)
 
 
 def test_stock_samples_after_substep_24_for_a_whole_episode():

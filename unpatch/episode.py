@@ -103,7 +103,11 @@ class Episode:
     @functools.cached_property
     def key(self) -> str:
         exposure, protection = (p.text if p else "null" for p in (self.exposure, self.protection))
-        return digest_of_json(f'["{self.rig.key}", {self.start.text}, [{exposure}, {protection}]]')
+        parts = f'"{self.rig.key}", {self.start.text}, [{exposure}, {protection}]'
+        is_sampled = self.start.init_state is None and self.rig.simulator == "fast"
+        if is_sampled and self.start.task.begins_on_fixture:
+            parts += ', "on its fixture"'  # before 0.4, that object began a metre above the table
+        return digest_of_json(f"[{parts}]")
 
     @property
     def artefacts(self) -> tuple[str, ...]:

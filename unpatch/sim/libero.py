@@ -104,7 +104,7 @@ def fixtures_and_markers(env: Any) -> tuple[np.ndarray, np.ndarray]:
     fixtures = [env.obj_body_id[name] for name in env.fixtures_dict]
     markers = [
         env.sim.model.site_name2id(site)
-        for name in env.visualization_sites_list
+        for name in dict.fromkeys(env.visualization_sites_list)  # each hard reset lists them again
         for site, _ in env.get_object(name).object_properties["vis_site_names"].values()
     ]
     return np.array(fixtures, int), np.array(markers, int)

@@ -34,7 +34,9 @@ class Scene:
         self.model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
         self.fixtures, self.markers = fixtures_and_markers(self.env)
         self._marker_alphas = self.model.site_rgba[self.markers, 3]
-        self._built_poses = self.fixture_poses()
+        # A hard reset compiles fixtures at the origin. The samplers count on that: they add a
+        # fixture's new place to where its shelves and drawers are.
+        self._built_poses = np.tile([0.0, 0, 0, 1, 0, 0, 0], (len(self.fixtures), 1))
         arm = self.env.robots[0]
         self.robot = control.Robot(
             model=self.model._address,
@@ -57,9 +59,11 @@ class Scene:
 
     def pose(self, data: mujoco.MjData, snapshot: np.ndarray) -> None:
         """Arranges the model and `data` as in a `World.snapshot`, ready to be drawn."""
-        qpos, alphas, poses = np.split(snapshot, np.cumsum([self.model.nq, len(self.markers)]))
+        ends = [self.model.nq, len(snapshot) - self._built_poses.size]
+        qpos, alphas, poses = np.split(snapshot, ends)
         data.qpos[:] = qpos
-        self.model.site_rgba[self.markers, 3] = alphas
+        # Rows that `simulator: stock` wrote before 0.4 repeat the alphas once for each reset.
+        self.model.site_rgba[self.markers, 3] = alphas[: len(self.markers)]
         self.place_fixtures(poses.reshape(-1, 7))
         mujoco.mj_kinematics(self.model, data)
         mujoco.mj_comPos(self.model, data)

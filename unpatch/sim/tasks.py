@@ -51,6 +51,11 @@ class Task:
         return _package() / "bddl_files" / self.suite / f"{self.name}.bddl"
 
     @property
+    def begins_on_fixture(self) -> bool:
+        """Whether an object begins on or in a fixture, such as a cabinet or a stove."""
+        return _begins_on_fixture(self)
+
+    @property
     def starts(self) -> np.ndarray:
         """One row of time, qpos and qvel for each official start."""
         return _read_starts(_package() / "init_files" / self.suite / f"{self.name}.pruned_init.npz")
@@ -59,6 +64,14 @@ class Task:
 def all_instructions() -> tuple[str, ...]:
     tasks = (Task(suite, n) for suite in get_args(Suite) for n in range(len(task_names(suite))))
     return tuple(sorted({task.instruction for task in tasks}))
+
+
+@functools.cache
+def _begins_on_fixture(task: Task) -> bool:
+    sections = dict(re.findall(r"\(:(fixtures|init)\s([^:]*)", task.bddl_file.read_text()))
+    fixtures = tuple(re.findall(r"\w+_\d+\b", sections["fixtures"]))  # tables have no number
+    places = re.findall(r"\((?:On|In) \w+ (\w+)", sections["init"])
+    return any(place.startswith(fixtures) for place in places)
 
 
 @functools.cache
