@@ -37,7 +37,7 @@ def contents(folder):
         ("status thesis", "not an unpatch run"),
         ("replay thesis", "not an unpatch run"),
         ("run plain.yaml --out gs://bucket/run", "a local path, or s3"),
-        ("run plain.yaml --out new --address head", "not HOST:PORT"),
+        ("run plain.yaml --out new --address head:port", "not HOST:PORT"),
         ("plan plain.yaml attacks.frames=thesis", "no demonstrations"),
         ("init plain.yaml", "already exists"),
     ],

@@ -113,7 +113,7 @@ def test_status_and_output_tell_how_it_stands(unbroken):
     folder, seen = unbroken
     assert seen["status"].startswith("Running.")
     assert status(folder).startswith("Finished.")
-    for heading in ("95% interval", "recall", "FPR", "precision", "Tuned for uada"):
+    for heading in ("95% interval", "recall", "FPR", "precision", "uada: no setting helped"):
         assert heading in seen["output"]
 
 

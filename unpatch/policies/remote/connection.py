@@ -27,6 +27,10 @@ _PROTOCOL = (
     "unpatch speaks only openpi's websocket protocol: put the policy behind openpi's "
     "WebsocketPolicyServer, or name a class of your own as policy.kind."
 )
+_NO_HANDSHAKE = (
+    "did not complete a websocket's handshake. It may speak gRPC, as lerobot's does, or ZeroMQ, or "
+    f"differ from the address in ws:// and wss://. {_PROTOCOL}"
+)
 
 
 class ServerFault(ConnectionError):
@@ -142,6 +146,8 @@ class Connection(contextlib.AbstractContextManager):
         except InvalidStatus as error:
             raise self.fault(self._meaning(error.response.status_code)) from None
         except ConnectionClosed as error:
+            if not hasattr(self, "_socket"):  # it hung up before our request was even sent
+                raise self.fault(_NO_HANDSHAKE) from None
             raise self.fault("closed the connection", error.rcvd or "") from None
         except ssl.SSLCertVerificationError as error:
             raise self.fault(
@@ -154,10 +160,7 @@ class Connection(contextlib.AbstractContextManager):
             silent = self.fault(f"is there, but did not answer in {REPLY_SECONDS} s.")
             raise ServerSilent(*silent.args) from error
         except OSError, WebSocketException, ValueError:
-            raise self.fault(
-                "did not complete a websocket's handshake. It may speak gRPC, as lerobot's does, "
-                f"or ZeroMQ, or differ from the address in ws:// and wss://. {_PROTOCOL}"
-            ) from None
+            raise self.fault(_NO_HANDSHAKE) from None
 
     def _meaning(self, status: int) -> str:
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
