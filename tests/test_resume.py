@@ -1,7 +1,6 @@
 """The real command, killed in the middle of its stages, against an unbroken run."""
 
 import ipaddress
-import json
 import os
 import signal
 import subprocess
@@ -15,6 +14,7 @@ from clusters import UNPATCH, finish, wait_for
 
 from unpatch.sim.libero import make_env
 from unpatch.sim.tasks import SETTLING_ACTION, Task
+from unpatch.store.folder import RunFolder
 
 CORES = sorted(os.sched_getaffinity(0))
 CONFIG = """
@@ -62,8 +62,7 @@ def test_a_run_killed_again_and_again_ends_with_the_same_rows(unbroken, tmp_path
     out = tmp_path / "out"
 
     def evaluating():
-        progress = out / "progress.json"
-        state = json.loads(progress.read_text())["state"]
+        state = RunFolder(out).progress.get("state", "")
         return state.startswith("evaluate") and not state.startswith("evaluate: 0/")
 
     stops = [

@@ -78,7 +78,7 @@ def run(tmp_path_factory):
         "tasks": [0],
         "episodes_per_task": 1,
         "attacks": [
-            {"file": folder / "magenta.png"},
+            {"file": folder / "magenta.png", "size": 80},
             {"kind": "uada", "updates": 4, "batch": 2, "rollouts_per_task": 1},
         ],
         "exposures": ["benign", "persistent"],
