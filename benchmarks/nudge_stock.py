@@ -3,7 +3,8 @@
     python nudge_stock.py ASSETS RECORDINGS FINDINGS SUITE-INDEX …
 
 For each stretch in which unpatch differed, it finds the smallest nudge to the first state after
-which stock differs from itself by more than the same limit.
+which stock differs from itself by more than the same limit. It also runs the stretch with a solver
+that goes on until it has converged, as ours does.
 """
 
 import contextlib
@@ -51,6 +52,16 @@ def smallest_nudge(stock, actions, state):
     return {"nudge": None}
 
 
+def error_when_converged(stock, actions, state):
+    options = stock.sim.model._model.opt
+    usual = options.tolerance, options.ls_tolerance
+    options.tolerance, options.ls_tolerance = 1e-10 * usual[0], 1e10 * usual[1]
+    with undone(stock):
+        error = error_after(stock, actions, state)
+    options.tolerance, options.ls_tolerance = usual
+    return error
+
+
 def controls_of(stock, recording, start, differing):
     reset(stock, int(recording["seeds"][start]))
     stock.set_init_state(recording["starts"][recording["numbers"][start]])
@@ -58,6 +69,8 @@ def controls_of(stock, recording, start, differing):
         steps = np.s_[start, stretch * STRETCH : (stretch + 1) * STRETCH]
         given = stock, recording["actions"][steps], recording["states"][steps][-1]
         found = smallest_nudge(*given) if stretch in differing else None
+        if found and not found["nudge"]:
+            found["converged"] = error_when_converged(*given)
         unnudged = error_after(*given)
         if found:
             yield {"start": start, "stretch": stretch, "unnudged": unnudged} | found

@@ -7,6 +7,7 @@ stock does not also show against itself.
 import hashlib
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import subprocess
@@ -27,7 +28,7 @@ from unpatch.sim.view import CAMERAS, View
 PROJECT = FOLDER.resolve().parent
 sys.path.append(str(PROJECT / "tests"))
 import recordings  # noqa: E402
-from recordings import PIXELS, POSITIONS  # noqa: E402
+from recordings import PICTURED, PIXELS, POSITIONS, STRETCH  # noqa: E402
 
 STOCK_PYTHON, STOCK = "3.13", ("hf-libero==0.1.6", "mujoco==3.3.2")
 CORES = len(os.sched_getaffinity(0))
@@ -62,7 +63,7 @@ def compare(recorded, findings):
         layout = np.concatenate([world.data.qpos, simulator.scene.fixture_poses().ravel()])
         found["layouts"].append(np.abs(layout - recording["layouts"][start]).max())
         found["stretches"].append(recordings.follow(simulator, recording, start).errors)
-        steps = recordings.follow(simulator, recording, start, 1, recording["pictured"])
+        steps = recordings.follow(simulator, recording, start, 1, PICTURED)
         found["steps"].append(steps.errors)
         found["verdicts"].append(steps.successes != recording["successes"][start])
         found["pixels"].append(recordings.pixel_errors(steps.frames, recording["frames"][start]))
@@ -75,6 +76,16 @@ def compare(recorded, findings):
     )
     text = json.dumps({name: np.array(values).tolist() for name, values in found.items()})
     (findings / f"{recorded.stem}.json").write_text(text)
+
+
+def cause_of(error, control):
+    if control["unnudged"]:  # stock did not repeat its own recording, so it proves nothing
+        return None
+    if control["nudge"]:
+        return f"after a nudge of {control['nudge']:g}"
+    if math.isclose(control["converged"], error, rel_tol=0.1):
+        return "by as much once its solver converges"
+    return None
 
 
 def summarise(tasks, findings):
@@ -98,23 +109,29 @@ def summarise(tasks, findings):
         )
     print(f"Verdicts: {found['verdicts'].sum()} differ; stock gave {found['successes'].sum()} true")
 
-    faults, nudges = [], Counter()
+    faults, causes = [], Counter()
     for task, own in zip(tasks, each, strict=True):
         file = findings / f"{task}.controls"
         for control in json.loads(file.read_text()) if file.exists() else ():
-            nudges[control["nudge"]] += 1
-            if not control["nudge"] or control["unnudged"]:
-                error = own["stretches"][control["start"]][control["stretch"]]
+            error = own["stretches"][control["start"]][control["stretch"]]
+            if cause := cause_of(error, control):
+                causes[f"Stretches that differ, as stock does {cause}"] += 1
+            else:
                 faults.append(f"{task} differs by {error:.0e}, unexplained: {control}")
+        # A frame of another state says nothing of rendering. Its stretch has a control.
+        moved = np.array(own["steps"])[:, STRETCH - 1 :: STRETCH] > POSITIONS
+        moved = (moved & (np.array(own["stretches"]) > POSITIONS))[:, PICTURED]
+        unlike = np.array(own["pixels"]) > PIXELS
+        causes["Frames that differ, after a step that differs"] += unlike[moved].sum()
         wrong = {
             "its definition": not own["defined_alike"],
             "a layout": max(own["layouts"]) > POSITIONS,
             "a verdict": np.any(own["verdicts"]),
-            "a frame": np.max(own["pixels"]) > PIXELS,
+            "a frame": unlike[~moved].any(),
         }
         faults += [f"{task} differs in {what}" for what, differs in wrong.items() if differs]
-    for nudge in sorted(filter(None, nudges)):
-        print(f"Stretches that differ, as stock does after a nudge of {nudge:g}: {nudges[nudge]}")
+    for cause, count in causes.most_common():
+        print(f"{cause}: {count}")
     return faults
 
 

@@ -19,14 +19,14 @@ import numpy as np
 import torch
 from libero.libero import benchmark
 from libero.libero.envs import OffScreenRenderEnv
+from recordings import PICTURED, STRETCH
 from robosuite.utils.binding_utils import MjSim
 
-STARTS, STRETCH, SIZE = (0, 17, 49), 10, 256
+STARTS, SIZE = (0, 17, 49), 256
 CAMERAS = ("agentview_image", "robot0_eye_in_hand_image")
 # For each stretch after settling: which of the task's objects, how far above it, and the gripper.
 MOTION = [(0, 0.12, -1)] * 3 + [(0, -0.03, -1)] * 2 + [(0, -0.03, 1), (-1, 0.02, 1)]
 MOTION += [(-1, 0.02, 1), (-1, -0.03, 1), (-1, 0.1, -1)]
-PICTURED = (0, 7)  # the stretches at whose end the cameras are recorded
 
 
 def spare_work():
@@ -105,7 +105,7 @@ def record(name):
     stock.close()
     gc.collect()
     facts = {"instruction": instruction, "definition": definition.read_text(), "starts": starts}
-    facts |= {"numbers": STARTS, "pictured": PICTURED}
+    facts |= {"numbers": STARTS}
     return facts | {key: np.array([kept[key] for kept in each]) for key in each[0]}
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 STRETCH = 10  # steps; the first stretch is the one in which the objects settle
+PICTURED = (0, 7)  # the stretches at whose end the cameras are recorded
 POSITIONS, PIXELS = 1e-5, 0.1  # the largest difference, and the mean one in levels of 255
 
 REFERENCES = Path(__file__).with_name("references")
