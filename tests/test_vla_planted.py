@@ -31,6 +31,8 @@ def plant(stock):
         vlm, expert = parts.vlm.model, parts.lm_expert
         vision, text = vlm.vision_model, vlm.text_model
         projector = vlm.connector.modality_projection.proj
+        # Else the SAE's fit would depend on where a random policy happens to take the arm.
+        stock.policy.model.state_proj.weight *= 0.02
     patches, places = vision.embeddings.patch_embedding, vision.embeddings.position_embedding.weight
     patches.weight *= 0.02
     patches.weight[0] = torch.tensor([1.0, -2, 1])[:, None, None] / patches.weight[0, 0].numel()
@@ -50,7 +52,7 @@ def plant(stock):
     for projection in (attention.q_proj, attention.v_proj, attention.o_proj):
         projection.weight.zero_()
     attention.v_proj.weight[0, 0] = 1
-    attention.o_proj.weight[:, 0] = (1000 if stock.policy.name == "smolvla" else 150) * DIRECTION
+    attention.o_proj.weight[:, 0] = (4000 if stock.policy.name == "smolvla" else 150) * DIRECTION
     for layer in expert.layers[: LAYER + 1]:  # so that the patch acts through DIRECTION alone
         layer.self_attn.o_proj.weight.zero_()
     return stock
