@@ -52,7 +52,7 @@ def plant(stock):
     for projection in (attention.q_proj, attention.v_proj, attention.o_proj):
         projection.weight.zero_()
     attention.v_proj.weight[0, 0] = 1
-    attention.o_proj.weight[:, 0] = (4000 if stock.policy.name == "smolvla" else 150) * DIRECTION
+    attention.o_proj.weight[:, 0] = (2000 if stock.policy.name == "smolvla" else 150) * DIRECTION
     for layer in expert.layers[: LAYER + 1]:  # so that the patch acts through DIRECTION alone
         layer.self_attn.o_proj.weight.zero_()
     return stock
@@ -88,7 +88,7 @@ def run(tmp_path_factory):
         "strength": 1,
         "threshold": 0.5,
         "sae": {"rollouts_per_task": 3, "steps": 300, "batch": 32, "learning_rate": 1e-2, "k": 1},
-        "feature": {"intervals": 10},
+        "feature": {"rollouts_per_task": 3, "intervals": 10},
         "probe": {"layer": 0, "pairs_per_task": 3, "intervals": 10},
         "workers": 1,
     }
