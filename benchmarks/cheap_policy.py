@@ -14,9 +14,9 @@ class Cheap(MiniPolicy):
     def __init__(self, checkpoint, device):
         super().__init__(BUNDLED_WEIGHTS, device)
 
-    def act(self, observation, hooks):
+    def estimate(self, observation, hooks):
         small = F.avg_pool2d(observation.images[:, 0], 2)[:, None]
-        return super().act(replace(observation, images=small), hooks)
+        return super().estimate(replace(observation, images=small), hooks)
 
 
 class Wide(MiniPolicy):
