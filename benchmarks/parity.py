@@ -1,7 +1,7 @@
 """Compares the simulator with stock LIBERO on MuJoCo 3.3.2, which gets a Python of its own.
 
 Everything is kept in `--folder`, so the same command resumes. It fails if a difference is left that
-stock does not also show against itself.
+stock does not also show against itself, and that is not listed here with its cause.
 """
 
 import hashlib
@@ -33,6 +33,10 @@ from recordings import PICTURED, PIXELS, POSITIONS, STRETCH  # noqa: E402
 STOCK_PYTHON, STOCK = "3.13", ("hf-libero==0.1.6", "mujoco==3.3.2")
 CORES = len(os.sched_getaffinity(0))
 BATCH = 5  # tasks for each process, since stock keeps the memory of every scene
+# By task, start and stretch: the most that it may differ. A box rests exactly flat there, so rounding
+# decides whether stock takes the contact for a face or for edges, which are twice as deep. It lies
+# 8e-8 m from where ours does when the gripper strikes it.
+KNOWN = {("libero_90-47", 2, 6): 1e-4}
 
 
 def in_stock(folder, script, tasks, *folders):
@@ -116,6 +120,8 @@ def summarise(tasks, findings):
             error = own["stretches"][control["start"]][control["stretch"]]
             if cause := cause_of(error, control):
                 causes[f"Stretches that differ, as stock does {cause}"] += 1
+            elif error < KNOWN.get((task, control["start"], control["stretch"]), 0):
+                causes["Stretches that differ for a known cause"] += 1
             else:
                 faults.append(f"{task} differs by {error:.0e}, unexplained: {control}")
         # A frame of another state says nothing of rendering. Its stretch has a control.
