@@ -33,9 +33,9 @@ from recordings import PICTURED, PIXELS, POSITIONS, STRETCH  # noqa: E402
 STOCK_PYTHON, STOCK = "3.13", ("hf-libero==0.1.6", "mujoco==3.3.2")
 CORES = len(os.sched_getaffinity(0))
 BATCH = 5  # tasks for each process, since stock keeps the memory of every scene
-# By task, start and stretch: the most that it may differ. A box rests exactly flat there, so rounding
-# decides whether stock takes the contact for a face or for edges, which are twice as deep. It lies
-# 8e-8 m from where ours does when the gripper strikes it.
+# By task, start and stretch: the most that it may differ. A box rests exactly flat there, so
+# rounding decides whether stock takes the contact for a face or for edges, which are twice as deep.
+# It lies 8e-8 m from where ours does when the gripper strikes it.
 KNOWN = {("libero_90-47", 2, 6): 1e-4}
 
 
