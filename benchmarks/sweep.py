@@ -53,7 +53,9 @@ def vectorised(task, actions, lengths):
     from lerobot.envs import make_task_env
     from lerobot.envs.configs import LiberoEnvConfig
 
-    config, envs = LiberoEnvConfig(observation_height=256, observation_width=256), []
+    # lerobot cannot read the official starts of our LIBERO package, so it samples layouts.
+    sizes, envs = {"observation_height": 256, "observation_width": 256}, []
+    config = LiberoEnvConfig(init_states=False, **sizes)
     building = seconds(
         lambda: envs.append(make_task_env(config, task.suite, task.index, CORES, True))
     )
@@ -104,7 +106,7 @@ def with_smolvla(arguments):
         options |= {"env.type": "libero", "env.task": "libero_spatial", "env.task_ids": [0]}
         options |= {"env.observation_height": 256, "env.observation_width": 256}
         options |= {"env.episode_length": rows["steps"].max(), "eval.n_episodes": episodes}
-        options |= {"eval.batch_size": CORES}
+        options |= {"eval.batch_size": CORES, "env.init_states": "false"}
         words = [
             Path(sys.executable).with_name("lerobot-eval"),
             *(f"--{k}={v}" for k, v in options.items()),
