@@ -16,15 +16,13 @@ from unittest import mock
 import full_size
 import numpy as np
 import torch
-from models import frames_of
+from models import frames_of, recipe_of
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from unpatch.attacks.batches import Batches
 from unpatch.attacks.objectives import objective_of
-from unpatch.attacks.recipe import Recipe
-from unpatch.config.attack import PUBLISHED
 from unpatch.defenses import finetune
 from unpatch.kernels import linear
 from unpatch.policies.catalog import describe, load
@@ -84,8 +82,8 @@ def write_hollow(kind, folder):
 
 
 def batches_of(kind):
-    recipe = Recipe(kind=kind, size=57, position=None, seed=0, **PUBLISHED[kind])
-    return Batches(frames_of(2), recipe, "cpu")
+    """Of the size that a GPU gets."""
+    return Batches(frames_of(2), recipe_of(kind, "cuda"), "cpu")
 
 
 def evaluate(policy):

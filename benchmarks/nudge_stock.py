@@ -3,8 +3,8 @@
     python nudge_stock.py ASSETS RECORDINGS FINDINGS SUITE-INDEX …
 
 For each stretch in which unpatch differed, it finds the smallest nudge to the first state after
-which stock differs from itself by more than the same limit. It also runs the stretch with a solver
-that goes on until it has converged, as ours does.
+which stock differs from itself by more than the same limit. If there is none, it runs the stretch
+with a solver that goes on until it has converged, as ours does.
 """
 
 import contextlib
