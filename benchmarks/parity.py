@@ -107,6 +107,8 @@ def summarise(tasks, findings):
         ("Agent frames", found["pixels"][..., 0], PIXELS),
         ("Wrist frames", found["pixels"][..., 1], PIXELS),
     ):
+        if not errors.size:  # a few tasks may have no stretch of this kind
+            continue
         print(
             f"{name}: {(errors <= limit).sum()} of {errors.size} within {limit:g}; "
             f"median {np.median(errors):.0e}, largest {errors.max():.1e}"
