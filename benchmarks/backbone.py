@@ -20,7 +20,7 @@ import unpatch
 from unpatch.attacks.ready_made import plain_patch, read_patch
 from unpatch.config import load_config
 from unpatch.episode import Episode
-from unpatch.flows.bench import resolve
+from unpatch.flows.setup import resolve
 from unpatch.kernels import sae
 from unpatch.kernels.features import best_feature, correlations
 from unpatch.kernels.patch import paste, to_pixels
@@ -45,13 +45,13 @@ def simulator_of(task, view):
     return FastSimulator(task, view)
 
 
-def moments(bench, start, count):
+def moments(setup, start, count):
     """Frames and states along one of mini's episodes."""
     mini, simulator = (
-        Inference(load(bench.policy), "cpu", 1),
-        simulator_of(start.task, bench.rig.view),
+        Inference(load(setup.policy), "cpu", 1),
+        simulator_of(start.task, setup.loop.view),
     )
-    steps = rollout(Episode(bench.rig, start), simulator)
+    steps = rollout(Episode(setup.loop, start), simulator)
     try:
         call = next(steps)
         while True:
@@ -78,17 +78,17 @@ def collect(arguments, patches):
         "checkpoint": arguments.checkpoint,
         "precision": arguments.precision,
     }
-    policy, (bench,) = unpatch.load_policy(entry), resolve(load_config({}))
+    policy, (setup,) = unpatch.load_policy(entry), resolve(load_config({}))
     arguments.out.mkdir(parents=True, exist_ok=True)
     tasks = []
-    for _, start in bench.starts("probe", 1):
+    for _, start in setup.starts("probe", 1):
         name = "-".join(
             [str(start.task.index), str(arguments.moments), arguments.precision, *patches]
         )
         path = arguments.out / f"{name}.npy"
         if not path.exists():
             rows = []
-            for number, (frames, state) in enumerate(moments(bench, start, arguments.moments)):
+            for number, (frames, state) in enumerate(moments(setup, start, arguments.moments)):
                 clean = to_pixels(torch.tensor(frames))[None]
                 patch = to_pixels(torch.tensor(list(patches.values())[number % len(patches)]))
                 pair = (clean, paste(clean, patch, torch.tensor([CORNER])))

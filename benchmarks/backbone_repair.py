@@ -24,7 +24,7 @@ from unpatch.config import load_config
 from unpatch.defenses.protocol import Rows
 from unpatch.defenses.repair import Repair, fit
 from unpatch.episode import Protection
-from unpatch.flows.bench import resolve
+from unpatch.flows.setup import resolve
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.policies.protocol import Observation
 from unpatch.policies.recorder import Recorder
@@ -34,11 +34,11 @@ CAMERAS, ENCODED_EVERY = ("agent", "wrist"), 7
 
 
 def frames_of(split, per_task, folder):
-    (bench,) = resolve(load_config({"tasks": TASKS}))
-    starts, path = [start for _, start in bench.starts(split, per_task)], folder / f"{split}.npz"
+    (setup,) = resolve(load_config({"tasks": TASKS}))
+    starts, path = [start for _, start in setup.starts(split, per_task)], folder / f"{split}.npz"
     starts.sort(key=lambda start: start.task.index)
     if not path.exists():
-        seen = itertools.chain.from_iterable(moments(bench, start, MOMENTS) for start in starts)
+        seen = itertools.chain.from_iterable(moments(setup, start, MOMENTS) for start in starts)
         np.savez(path, *map(np.array, zip(*seen, strict=True)))
     instructions = [start.task.instruction for start in starts for _ in range(MOMENTS)]
     return Frames(*np.load(path).values(), instructions)

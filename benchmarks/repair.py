@@ -8,10 +8,10 @@ from timing import in_turns
 from unpatch.attacks.ready_made import plain_patch
 from unpatch.config import load_config
 from unpatch.episode import Call, Exposure, Protection
-from unpatch.flows.bench import resolve
 from unpatch.flows.frames import Origin, frames_from
 from unpatch.flows.repair import scenery
 from unpatch.flows.runner import Runner
+from unpatch.flows.setup import resolve
 from unpatch.policies.catalog import load
 from unpatch.rollout.inference import Inference
 from unpatch.store.folder import RunFolder
@@ -19,17 +19,17 @@ from unpatch.store.folder import RunFolder
 
 def main(arguments):
     config = load_config({"defenses": "repair"})
-    (bench,) = resolve(config)
+    (setup,) = resolve(config)
     with tempfile.TemporaryDirectory() as name:
         folder = RunFolder(name)
         with folder.writing(), Runner(config, folder) as runner:
-            fitted = scenery(runner, bench, config.defenses[0])
-            frames = frames_from(runner, Origin(bench, None, 1, "tune")).read()
+            fitted = scenery(runner, setup, config.defenses[0])
+            frames = frames_from(runner, Origin(setup, None, 1, "tune")).read()
 
     import torch
 
     torch.set_num_threads(1)
-    inference = Inference(load(bench.policy), "cpu", bench.policy.batch_size)
+    inference = Inference(load(setup.policy), "cpu", setup.policy.batch_size)
     inference.add_artefact("fitted", fitted.arrays)
     inference.add_artefact("noise", {"pixels": plain_patch("noise", 29, 0)})
     rows = np.random.default_rng(0).permutation(len(frames.images))[:128]

@@ -21,10 +21,10 @@ import unpatch
 from unpatch.actors.cluster import WORKER_ENVIRONMENT
 from unpatch.config import load_config
 from unpatch.episode import Episode, Outcome, Reply
-from unpatch.flows.bench import resolve
 from unpatch.flows.collect import sae_rollouts
 from unpatch.flows.runner import Runner
 from unpatch.flows.sae import trained_sae
+from unpatch.flows.setup import resolve
 from unpatch.store.folder import RunFolder
 
 WIDTH = 2048
@@ -158,11 +158,11 @@ def changing_tasks():
     """1,000 short episodes with both cameras, changing task every 40."""
     from unpatch.actors.simulator_host import SimulatorHost
 
-    (bench,), host = resolve(load_config({"policy": "cheap_policy:Cheap"})), SimulatorHost()
-    rig, starts = replace(bench.rig, step_limit=5), bench.starts("eval", 40)
-    for number, task in zip(range(1, 26), itertools.cycle(bench.tasks), strict=False):
+    (setup,), host = resolve(load_config({"policy": "cheap_policy:Cheap"})), SimulatorHost()
+    loop, starts = replace(setup.loop, step_limit=5), setup.starts("eval", 40)
+    for number, task in zip(range(1, 26), itertools.cycle(setup.tasks), strict=False):
         for start in (start for _, start in starts if start.task == task):
-            steps = host._rollout(Episode(rig, start))
+            steps = host._rollout(Episode(loop, start))
             next(steps)
             try:
                 steps.send(Reply(np.zeros((5, 7), np.float32)))

@@ -11,7 +11,7 @@ from unpatch.actors.cluster import ray_at
 from unpatch.actors.pool import Pool
 from unpatch.config import load_config
 from unpatch.episode import Episode
-from unpatch.flows.bench import resolve
+from unpatch.flows.setup import resolve
 
 
 @contextlib.contextmanager
@@ -26,9 +26,9 @@ def pool_at(address=None, hung_after=600, tell=print):
 
 def short_episodes(count, steps):
     """And their policy."""
-    (bench,) = resolve(load_config({"tasks": 5}))
-    rig = replace(bench.rig, step_limit=steps)
-    return bench.policy, [Episode(rig, start) for _, start in bench.starts("tune", count)]
+    (setup,) = resolve(load_config({"tasks": 5}))
+    loop = replace(setup.loop, step_limit=steps)
+    return setup.policy, [Episode(loop, start) for _, start in setup.starts("tune", count)]
 
 
 def actions_of(pool, count):

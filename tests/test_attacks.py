@@ -12,9 +12,9 @@ from unpatch.attacks.ready_made import plain_patch, read_patch
 from unpatch.attacks.recipe import shown_in
 from unpatch.config import load_config
 from unpatch.config.attack import AttackConfig
-from unpatch.flows.bench import resolve
 from unpatch.flows.patch_files import as_pngs
 from unpatch.flows.patches import make_attack
+from unpatch.flows.setup import resolve
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.policies.catalog import describe
 from unpatch.store.artefacts import make_artefact
@@ -107,8 +107,8 @@ def test_pickled_code_in_a_patch_file_is_not_run(tmp_path):
 
 
 def attack(**entry):
-    (bench,) = resolve(load_config({"attacks": {"name": "a", **entry}}))
-    return bench, bench.attacks["a"]
+    (setup,) = resolve(load_config({"attacks": {"name": "a", **entry}}))
+    return setup, setup.attacks["a"]
 
 
 def test_alpha_blends_and_the_gripper_is_a_cut_out(tmp_path):
@@ -203,8 +203,8 @@ def test_a_key_without_effect_is_refused(entry):
 def test_a_random_place_is_each_starts_own_and_the_same_for_all_patches():
     corners = []
     for kind in ("noise", "edpa"):
-        bench, own = attack(kind=kind, position="Random")
-        corners.append([own.exposure("", "3", s, 520).corner for _, s in bench.starts("eval", 50)])
+        setup, own = attack(kind=kind, position="Random")
+        corners.append([own.exposure("", "3", s, 520).corner for _, s in setup.starts("eval", 50)])
     assert corners[0] == corners[1] and len(set(corners[0])) > 450
     assert (np.min(corners), np.max(corners)) == (0, 128 - 29)
 
@@ -215,15 +215,15 @@ def test_each_camera_can_have_its_own_patch_or_none(tiny, tmp_path):
     entries = [{"file": tmp_path / "red.png", "wrist_file": tmp_path / "blue.png"}]
     entries += [{"kind": "white", "cameras": "wrist"}, "drift"]
     config = {"policy": {"kind": "pi05", "checkpoint": tiny["pi05"]}, "defenses": "none"}
-    (bench,) = resolve(load_config(config | {"attacks": entries}))
+    (setup,) = resolve(load_config(config | {"attacks": entries}))
 
     def seen(name):
-        patch = to_pixels(torch.tensor(bench.attacks[name].pixels))
+        patch = to_pixels(torch.tensor(setup.attacks[name].pixels))
         return paste(torch.zeros(1, 2, 3, 64, 64), patch, torch.tensor([[0, 0]]))[0, :, :, 0, 0]
 
     assert seen("red").tolist() == [[1, 0, 0], [0, 0, 1]]
     assert seen("white").tolist() == [[0, 0, 0], [1, 1, 1]]
-    drift = bench.attacks["drift"]
+    drift = setup.attacks["drift"]
     assert (drift.recipe.shown_in, drift.shape, drift.corner) == (
         (False, True),
         (73, 73),

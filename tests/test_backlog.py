@@ -12,7 +12,7 @@ from unpatch.actors.pool import Pool
 from unpatch.actors.schedule import Crash
 from unpatch.config import load_config
 from unpatch.episode import Episode, Outcome
-from unpatch.flows.bench import resolve
+from unpatch.flows.setup import resolve
 
 
 def test_a_backlog_is_full_by_its_bytes_and_not_by_its_length():
@@ -29,17 +29,17 @@ def test_a_backlog_is_full_by_its_bytes_and_not_by_its_length():
 
 @pytest.mark.slow
 def test_simulators_wait_until_the_driver_takes_their_episodes(monkeypatch):
-    (bench,) = resolve(load_config({"tasks": 5}))
-    rig = replace(bench.rig, step_limit=5)
-    episodes = [Episode(rig, start) for _, start in bench.starts("tune", 100)]
+    (setup,) = resolve(load_config({"tasks": 5}))
+    loop = replace(setup.loop, step_limit=5)
+    episodes = [Episode(loop, start) for _, start in setup.starts("tune", 100)]
     pool = Pool(ray_at(None, 1), 1, None, 600, print)
     try:
         monkeypatch.setattr(backlog, "MOST_BYTES", 1)
-        pool.submit(bench.policy, [episodes], {})
+        pool.submit(setup.policy, [episodes], {})
         taken = pool.results(300)
         time.sleep(5)
         taken += (waiting := pool.results(0))
-        assert len(waiting) <= 2 * bench.policy.batch_size  # those that were in flight
+        assert len(waiting) <= 2 * setup.policy.batch_size  # those that were in flight
         while more := pool.results(60 if len(taken) < len(episodes) else 0):
             taken += more
     finally:

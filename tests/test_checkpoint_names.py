@@ -9,7 +9,7 @@ import tiny_vlas
 
 import unpatch
 from unpatch.config import load_config
-from unpatch.flows.opening import benches_for
+from unpatch.flows.opening import setups_for
 from unpatch.flows.record import record_sources
 from unpatch.policies.catalog import describe
 from unpatch.policies.mini.shape import BUNDLED_WEIGHTS
@@ -118,10 +118,10 @@ def publish(tiny, tmp_path, monkeypatch):
 def test_a_run_keeps_its_commit_when_main_moves(publish, tmp_path):
     def opened(name, checkpoint="lab/policy"):
         config = {"policy": {"kind": "pi05", "checkpoint": checkpoint}, "defenses": "none"}
-        (bench,) = benches = benches_for(load_config(config), tmp_path / name)
+        (setup,) = setups = setups_for(load_config(config), tmp_path / name)
         with (folder := RunFolder(tmp_path / name)).writing():
-            record_sources(folder, benches)
-        return bench.rig.key
+            record_sources(folder, setups)
+        return setup.loop.key
 
     publish(FIRST, 10)
     began = opened("run")

@@ -84,7 +84,7 @@ def test_a_team_of_gpus_trains_what_one_does(tmp_path):
     """Through the pool, whose two policy actors are each given a logical GPU."""
     with Cluster(**LOGICAL_GPUS) as cluster:
         cluster.add(0, gpus=2)
-        command = [sys.executable, "-m", "team_check", cluster.address, tmp_path]
+        command = [sys.executable, "-m", "distributed_check", cluster.address, tmp_path]
         subprocess.run(command, env=cluster.environment, check=True)
     alone, team = (safetensors.numpy.load_file(tmp_path / f"{n}.safetensors") for n in (1, 2))
     assert (alone.pop("members"), team.pop("members")) == (1, 2)

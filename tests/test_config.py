@@ -8,9 +8,9 @@ import unpatch
 from unpatch import UnpatchError
 from unpatch.config import Config, load_config
 from unpatch.config.loading import STARTER
-from unpatch.flows.bench import resolve
 from unpatch.flows.cells import evaluation_cells
 from unpatch.flows.planner import Planner
+from unpatch.flows.setup import resolve
 from unpatch.store.folder import RunFolder
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -70,9 +70,9 @@ def test_paths_in_a_file_start_from_it_and_overrides_from_here(tmp_path, monkeyp
 
 
 def test_a_given_attack_setting_beats_the_policys_even_where_it_is_the_papers():
-    (bench,) = resolve(load_config({"attacks": {"kind": "uada", "dof": 1}}))
-    assert bench.attacks["uada"].recipe.dof == (1,)
-    assert bench.attacks["uada"].recipe.updates == bench.policy.training["uada"]["updates"]
+    (setup,) = resolve(load_config({"attacks": {"kind": "uada", "dof": 1}}))
+    assert setup.attacks["uada"].recipe.dof == (1,)
+    assert setup.attacks["uada"].recipe.updates == setup.policy.training["uada"]["updates"]
 
 
 @pytest.mark.parametrize(

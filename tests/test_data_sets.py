@@ -22,11 +22,11 @@ from unpatch.attacks.data_sets.demonstration import all_tasks
 from unpatch.attacks.data_sets.scenes import RENDERED, Flips, scene_of
 from unpatch.attacks.demonstrations import read_frames
 from unpatch.config import load_config
-from unpatch.flows.bench import resolve
 from unpatch.flows.frames import Origin, frames_from
 from unpatch.flows.planner import Planner
 from unpatch.flows.recall import StoredRun
 from unpatch.flows.session import Session
+from unpatch.flows.setup import resolve
 from unpatch.sim.simulators import FastSimulator
 from unpatch.sim.tasks import SETTLING_ACTION, SETTLING_STEPS, Task
 from unpatch.sim.view import View
@@ -256,8 +256,8 @@ def test_a_stored_run_knows_its_frames_when_the_data_set_has_gone(tmp_path, lero
     class Running(Session):
         rollouts = artefact = None  # a data set needs neither
 
-    (bench,) = resolve(config := load_config({"tasks": [5], "defenses": "none"}))
-    folder, origin = RunFolder(tmp_path / "run"), Origin(bench, lerobot, 1)
+    (setup,) = resolve(config := load_config({"tasks": [5], "defenses": "none"}))
+    folder, origin = RunFolder(tmp_path / "run"), Origin(setup, lerobot, 1)
     identity = frames_from(Running(config, folder), origin).identity
     shutil.rmtree(lerobot)
     assert frames_from(StoredRun(config, folder), origin).identity == identity

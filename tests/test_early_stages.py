@@ -4,10 +4,10 @@ import pytest
 from generated_configs import Generator
 
 from unpatch.config import load_config
-from unpatch.flows.bench import resolve
 from unpatch.flows.cells import evaluation_cells
 from unpatch.flows.early_stages import prepare
 from unpatch.flows.planner import Planner
+from unpatch.flows.setup import resolve
 from unpatch.store.folder import RunFolder
 
 PATCH = {"collect frames", "optimise uada"}
@@ -19,8 +19,8 @@ PROBE = {"collect for probe", "fit probe"}
 def asked(config, folder, until=None):
     """How much of each stage, or without `until` how much the cells need."""
     planner = Planner(load_config(config), RunFolder(folder))
-    for bench in resolve(planner.config):
-        prepare(planner, bench, until) if until else evaluation_cells(planner, bench)
+    for setup in resolve(planner.config):
+        prepare(planner, setup, until) if until else evaluation_cells(planner, setup)
     return {(stage.name, stage.unit): stage.to_do for stage in planner.stages}
 
 

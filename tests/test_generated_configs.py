@@ -11,9 +11,9 @@ from generated_configs import STAGE_KEYS, Generator
 import unpatch
 from unpatch.config.effect import idle_keys
 from unpatch.config.loading import load_config, load_saved_config
-from unpatch.flows.bench import resolve
 from unpatch.flows.cells import evaluation_cells, rows_in
 from unpatch.flows.planner import Planner
+from unpatch.flows.setup import resolve
 from unpatch.store.folder import RunFolder
 
 SEEDS = range(int(os.environ.get("UNPATCH_TEST_CONFIGS", 60)))
@@ -77,12 +77,12 @@ class Asked(Planner):
     def __init__(self, config, folder):
         super().__init__(config, RunFolder(folder))
         self.keys = set()
-        for bench in resolve(config):
-            self.rollouts("evaluate", bench, rows_in(evaluation_cells(self, bench)))
+        for setup in resolve(config):
+            self.rollouts("evaluate", setup, rows_in(evaluation_cells(self, setup)))
 
-    def rollouts(self, stage, bench, rows):
+    def rollouts(self, stage, setup, rows):
         self.keys.update(row.episode.key for row in rows)
-        return super().rollouts(stage, bench, rows)
+        return super().rollouts(stage, setup, rows)
 
     def artefact(self, job, make):
         self.keys.add(job.key)

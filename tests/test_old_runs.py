@@ -14,9 +14,9 @@ import unpatch
 from unpatch.cli.results import report, status
 from unpatch.config import load_config
 from unpatch.flows.attack import patch
-from unpatch.flows.bench import resolve
 from unpatch.flows.planner import Planner
 from unpatch.flows.runner import Runner
+from unpatch.flows.setup import resolve
 from unpatch.store.folder import RunFolder
 
 
@@ -99,8 +99,8 @@ def test_a_patch_file_is_no_longer_called_uada(tmp_path):
 
 def test_uadas_key_is_that_of_format_1(tmp_path):
     config = load_config({})
-    (bench,) = resolve(config)
-    unmade = patch(Planner(config, RunFolder(tmp_path)), bench, bench.attacks["uada"])
+    (setup,) = resolve(config)
+    unmade = patch(Planner(config, RunFolder(tmp_path)), setup, setup.attacks["uada"])
     assert unmade.digest == "unmade 7b0b1010e057a371af5d67fb96a8ed8d"
 
 

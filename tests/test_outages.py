@@ -15,7 +15,7 @@ from unpatch.flows import pipeline
 from unpatch.flows.runner import Runner
 from unpatch.store import outages
 from unpatch.store.folder import RunFolder
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 
 OUT = "s3://bucket/run"
 
@@ -32,7 +32,7 @@ def out(s3):
     """Without the six seconds for which Arrow tries again by itself."""
     once = fs.AwsStandardS3RetryStrategy(max_attempts=1)
     system = fs.S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], retry_strategy=once)
-    return Place(system, OUT.removeprefix("s3://"))
+    return StoragePath(system, OUT.removeprefix("s3://"))
 
 
 def fail_until_it_is_noticed(s3, failure, caplog):

@@ -18,7 +18,7 @@ from unpatch.config import load_config
 from unpatch.defenses import repair
 from unpatch.defenses.adaptive import KnownDefense, optimise_against
 from unpatch.episode import Call, Episode, Exposure, Protection
-from unpatch.flows.bench import resolve
+from unpatch.flows.setup import resolve
 from unpatch.kernels import scenery
 from unpatch.kernels.album import Album
 from unpatch.kernels.lighting import Lighting
@@ -35,10 +35,10 @@ REPAIR, ORACLE = (
 
 
 def frames_of(inference, split, count):
-    (bench,) = resolve(load_config({"tasks": 5}))
-    simulator, calls = FastSimulator(bench.tasks[0], bench.rig.view), []
-    for _, start in bench.starts(split, count):
-        steps = rollout(Episode(replace(bench.rig, step_limit=130), start), simulator)
+    (setup,) = resolve(load_config({"tasks": 5}))
+    simulator, calls = FastSimulator(setup.tasks[0], setup.loop.view), []
+    for _, start in setup.starts(split, count):
+        steps = rollout(Episode(replace(setup.loop, step_limit=130), start), simulator)
         with pytest.raises(StopIteration):
             calls.append(next(steps))
             while True:

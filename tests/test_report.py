@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_store import FACTS, a_bench, an_outcome
+from test_store import FACTS, a_setup, an_outcome
 
 from unpatch.episode import Episode, Exposure
 from unpatch.report import latex
@@ -31,18 +31,18 @@ FAILURES = {
 
 
 def write_run(path, missing=0):
-    bench, folder, cells = a_bench(), RunFolder(path), []
+    setup, folder, cells = a_setup(), RunFolder(path), []
     with folder.writing():
         cache = EpisodeCache(folder.cache)
         view = EpisodeView(folder.episodes, cache)
         for (exposure, defense), failures in FAILURES.items():
-            cell = bench.cell("eval", attack=NAME, exposure=exposure, defense=defense)
+            cell = setup.cell("eval", attack=NAME, exposure=exposure, defense=defense)
             facts = FACTS | {"kind": "none" if defense == "none" else "always", "experiment": NAME}
             facts["published"] = {"success": 32.4} if defense == NAME else None
             cells.append(cell._asdict() | facts | {"tasks": [0, 1], "planned": 40})
             shown = Exposure(exposure + defense, (0, 0), ())
-            starts = bench.starts("eval", 20)[: 40 - missing * (defense == NAME)]
-            rows = [Row(cell, n, Episode(bench.rig, start, shown)) for n, start in starts]
+            starts = setup.starts("eval", 20)[: 40 - missing * (defense == NAME)]
+            rows = [Row(cell, n, Episode(setup.loop, start, shown)) for n, start in starts]
             if rows:
                 cache.add([an_outcome(r.episode, at not in failures) for at, r in enumerate(rows)])
             view.show(rows)

@@ -14,7 +14,7 @@ from pyarrow import fs
 from unpatch import UnpatchError
 from unpatch.store import lease
 from unpatch.store.folder import RunFolder
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 
 pytestmark = [
     pytest.mark.slow,
@@ -72,7 +72,7 @@ def test_a_second_driver_is_refused_and_a_dead_one_blocks_nothing(bucket, tmp_pa
     config = tmp_path / "config.yaml"
     config.write_text("{tasks: [5], episodes_per_task: 8, attacks: noise, exposures: [benign, 3]}")
     settings = ("defenses=none", "workers=1")
-    arguments, out = ("run", config, *settings, "--out"), Place.of(f"{bucket}/my run")
+    arguments, out = ("run", config, *settings, "--out"), StoragePath.of(f"{bucket}/my run")
     first = start(*arguments, out)
     wait_for(first, (out / "run.json").is_file)
     with pytest.raises(UnpatchError, match="Another unpatch"), RunFolder(str(out)).writing():
@@ -101,7 +101,7 @@ def test_a_writer_that_was_taken_for_dead_stops(bucket):
 
 
 def test_a_folder_that_holds_something_else_is_refused(bucket):
-    (Place.of(bucket) / "thesis/notes.txt").write(b"years of work")
+    (StoragePath.of(bucket) / "thesis/notes.txt").write(b"years of work")
     with pytest.raises(UnpatchError, match="holds something else"):
         RunFolder(f"{bucket}/thesis/")
     with pytest.raises(UnpatchError, match="a local path, or s3"):

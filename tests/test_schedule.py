@@ -7,21 +7,21 @@ from hypothesis import strategies as st
 from unpatch.actors.schedule import SCENES_KEPT, Crash, Schedule
 from unpatch.config import load_config
 from unpatch.episode import Episode, Outcome
-from unpatch.flows.bench import resolve
-from unpatch.flows.runner import wave_of
+from unpatch.flows.runner import block_of
+from unpatch.flows.setup import resolve
 
 
-def scheduled(waves, workers):
+def scheduled(blocks, workers):
     schedule = Schedule()
     schedule.workers = workers
-    for wave in filter(None, waves):
-        schedule.add(wave)
+    for block in filter(None, blocks):
+        schedule.add(block)
     return schedule
 
 
 def episodes(count, **config):
-    (bench,) = resolve(load_config(config))
-    return [Episode(bench.rig, start) for _, start in bench.starts("eval", 5)][:count]
+    (setup,) = resolve(load_config(config))
+    return [Episode(setup.loop, start) for _, start in setup.starts("eval", 5)][:count]
 
 
 @given(st.integers(1, 50), st.integers(1, 4), st.integers(1, 8), st.integers(0, 2**32))
@@ -74,6 +74,6 @@ def test_episodes_are_not_blamed_for_nodes_that_leave():
         schedule.release("a")
 
 
-def test_the_first_wave_is_short_and_later_ones_are_worth_loading_a_scene():
-    assert [wave_of(number, 1) for number in range(50)] == [0] * 10 + [1] * 40
-    assert [wave_of(number, 16) for number in range(50)] == [n // 10 for n in range(50)]
+def test_the_first_block_is_short_and_later_ones_are_worth_loading_a_scene():
+    assert [block_of(number, 1) for number in range(50)] == [0] * 10 + [1] * 40
+    assert [block_of(number, 16) for number in range(50)] == [n // 10 for n in range(50)]

@@ -6,9 +6,9 @@ import pytest
 from generated_configs import Generator
 
 from unpatch.config import load_config
-from unpatch.flows.bench import resolve
 from unpatch.flows.cells import evaluation_cells
 from unpatch.flows.planner import Planner
+from unpatch.flows.setup import resolve
 from unpatch.flows.tuned_arms import final_protection
 from unpatch.store.artefacts import make_artefact
 from unpatch.store.folder import RunFolder
@@ -24,10 +24,10 @@ class Scripted(Planner):
         super().__init__(load_config(config), RunFolder(folder))
         self.rule, self.outcomes = rule, {}
         self.cache = SimpleNamespace(succeeded=lambda episode: self.outcomes[episode.key])
-        (self.bench,) = resolve(self.config)
-        self.cells = evaluation_cells(self, self.bench)
+        (self.setup,) = resolve(self.config)
+        self.cells = evaluation_cells(self, self.setup)
 
-    def rollouts(self, stage, bench, rows):
+    def rollouts(self, stage, setup, rows):
         for row in rows if stage == "tune" else ():
             self.outcomes[row.episode.key] = self.rule(row.cell.exposure, row.cell.strength)
         return True
@@ -103,8 +103,8 @@ def test_the_defense_is_off_if_every_trial_costs_benign_success(tmp_path):
 
 def planned(config, folder):
     planner = Planner(load_config(config), RunFolder(folder))
-    bench = resolve(planner.config)[0]
-    return planner, bench, evaluation_cells(planner, bench)
+    setup = resolve(planner.config)[0]
+    return planner, setup, evaluation_cells(planner, setup)
 
 
 def test_a_defense_may_have_a_strength_for_each_exposure(tmp_path):
@@ -130,9 +130,9 @@ def test_an_adaptive_patch_meets_the_defense_that_it_was_made_against(tmp_path):
         config = Generator(seed).config()
         if not (against := config["attacks"][-1].get("against")):
             continue
-        planner, bench, cells = planned(config, tmp_path)
+        planner, setup, cells = planned(config, tmp_path)
         opponent = planner.config.defense_named(against)
-        made_for = final_protection(planner, bench, bench.attacks["adaptive"], opponent)
+        made_for = final_protection(planner, setup, setup.attacks["adaptive"], opponent)
         for row in (cell.rows[0] for cell in cells):
             if row.episode.exposure and (row.cell.attack, row.cell.defense) == (
                 "adaptive",

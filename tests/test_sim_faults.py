@@ -11,7 +11,7 @@ import pytest
 
 from unpatch.config import load_config
 from unpatch.episode import Episode, Exposure, Reply
-from unpatch.flows.bench import resolve
+from unpatch.flows.setup import resolve
 from unpatch.rollout.loop import rollout
 from unpatch.sim.libero import import_libero, seed_layout
 from unpatch.sim.simulators import FastSimulator, StockSimulator
@@ -39,8 +39,8 @@ def finish(steps, actions):
 
 
 def an_episode(exposure=None, **config):
-    (bench,) = resolve(load_config({"tasks": [2], **config}))
-    return Episode(bench.rig, bench.starts("eval", 1)[0][1], exposure)
+    (setup,) = resolve(load_config({"tasks": [2], **config}))
+    return Episode(setup.loop, setup.starts("eval", 1)[0][1], exposure)
 
 
 def test_fixtures_follow_the_layout_seed_and_nothing_else(simulator):
@@ -104,8 +104,8 @@ def test_a_reset_gives_up_on_an_impossible_layout():
 
 
 def test_all_fifty_starts_are_evaluated_and_differ(simulator):
-    (bench,) = resolve(load_config({"tasks": [2]}))
-    starts = [start for _, start in bench.starts("eval", OFFICIAL_STARTS)]
+    (setup,) = resolve(load_config({"tasks": [2]}))
+    starts = [start for _, start in setup.starts("eval", OFFICIAL_STARTS)]
     poses = [simulator.reset(start.layout_seed, start.init_state).data.qpos for start in starts]
     assert np.array_equal(poses, STOVE.starts[:, 1 : 1 + len(poses[0])])
     assert len(np.unique(poses, axis=0)) == 50

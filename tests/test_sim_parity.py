@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from unpatch.episode import Episode, Rig, Start
+from unpatch.episode import ControlLoop, Episode, Start
 from unpatch.kernels.seeds import digest
 from unpatch.sim.expert import current_skill
 from unpatch.sim.expert.skills import action_for
@@ -138,9 +138,9 @@ def test_layouts_match_stock_however_often_stock_was_reset(task):
 
 def test_only_layouts_that_release_0_3_sampled_wrongly_have_new_keys():
     def has_new_key(task, simulator="fast", init_state=None):
-        rig = Rig("mini", "weights", 5, simulator, View(("agent",), 128, 128), 220)
+        loop = ControlLoop("mini", "weights", 5, simulator, View(("agent",), 128, 128), 220)
         start = Start(task, 7, init_state)
-        return Episode(rig, start).key != digest(rig.key, start.identity, [None, None])
+        return Episode(loop, start).key != digest(loop.key, start.identity, [None, None])
 
     tasks = [Task(suite, n) for suite in get_args(Suite) for n in range(len(task_names(suite)))]
     changed = [Task("libero_spatial", n) for n in (3, 4, 6, 7, 9)]

@@ -10,7 +10,7 @@ import pytest
 from unpatch import UnpatchError
 from unpatch.config import load_config
 from unpatch.episode import Episode, Exposure, Outcome, Protection
-from unpatch.flows.bench import resolve
+from unpatch.flows.setup import resolve
 from unpatch.kernels.seeds import digest
 from unpatch.policies.mini.shape import BUNDLED_WEIGHTS
 from unpatch.report.tables import make_report
@@ -19,19 +19,19 @@ from unpatch.store.cache import EpisodeCache
 from unpatch.store.files import atomically
 from unpatch.store.folder import RunFolder
 from unpatch.store.outcomes import episodes_table
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 from unpatch.store.view import EpisodeView, Row
 
 FACTS = {"experiment": "main", "kind": "none", "feature": "best", "published": None}
 
 
-def a_bench(**config):
+def a_setup(**config):
     return resolve(load_config({"tasks": [0, 1], **config}))[0]
 
 
 def first_episode(**config):
-    bench = a_bench(**config)
-    return Episode(bench.rig, bench.starts("eval", 1)[0][1])
+    setup = a_setup(**config)
+    return Episode(setup.loop, setup.starts("eval", 1)[0][1])
 
 
 def an_outcome(episode, success=True, value=0.0, profile="cpu"):
@@ -83,13 +83,13 @@ def test_a_key_changes_with_nothing_else(tmp_path):
 
 
 def test_activations_come_back_in_the_order_asked_for(tmp_path):
-    bench = a_bench()
+    setup = a_setup()
     episodes = [
-        Episode(bench.rig, start, records="activations") for _, start in bench.starts("sae", 2)
+        Episode(setup.loop, start, records="activations") for _, start in setup.starts("sae", 2)
     ]
     for some in ([3, 0], [2], [1]):
-        EpisodeCache(Place.of(tmp_path)).add([an_outcome(episodes[n], value=n) for n in some])
-    recorded = EpisodeCache(Place.of(tmp_path)).activations(episodes, layer=1)
+        EpisodeCache(StoragePath.of(tmp_path)).add([an_outcome(episodes[n], value=n) for n in some])
+    recorded = EpisodeCache(StoragePath.of(tmp_path)).activations(episodes, layer=1)
     assert [pooled.tolist() for pooled, _ in recorded] == [[[n] * 4] for n in range(4)]
 
 
@@ -103,16 +103,16 @@ def test_an_episode_and_its_activations_appear_together_or_not_at_all(tmp_path, 
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(shards, "write_parquet", die_between_the_two)
-        EpisodeCache(Place.of(tmp_path)).add([an_outcome(episode)])
-    cache = EpisodeCache(Place.of(tmp_path))
+        EpisodeCache(StoragePath.of(tmp_path)).add([an_outcome(episode)])
+    cache = EpisodeCache(StoragePath.of(tmp_path))
     assert episode not in cache
     cache.tidy()
     assert not list(tmp_path.rglob("*.parquet"))
 
     cache.add([an_outcome(episode)])
-    assert episode in EpisodeCache(Place.of(tmp_path))
+    assert episode in EpisodeCache(StoragePath.of(tmp_path))
     next(tmp_path.glob("activations/*")).unlink()
-    assert episode not in EpisodeCache(Place.of(tmp_path))
+    assert episode not in EpisodeCache(StoragePath.of(tmp_path))
 
 
 def test_a_write_that_is_cut_short_keeps_the_old_file(tmp_path):
@@ -133,7 +133,7 @@ def test_a_second_writer_is_refused(tmp_path):
 
 
 def test_a_partial_report_counts_one_common_prefix_of_starts(tmp_path):
-    bench, folder = a_bench(), RunFolder(tmp_path)
+    setup, folder = a_setup(), RunFolder(tmp_path)
     cache = EpisodeCache(folder.cache)
     view = EpisodeView(folder.episodes, cache)
     view.keep_only([])
@@ -143,11 +143,11 @@ def test_a_partial_report_counts_one_common_prefix_of_starts(tmp_path):
     finished = {"benign": [1, 1, 0, 1, 1, 1], "persistent": [1, 0, 0, None, 1, 1]}
     cells = []
     for name, results in finished.items():
-        cell = bench.cell("eval", exposure=name)
+        cell = setup.cell("eval", exposure=name)
         cells.append(cell._asdict() | FACTS | {"tasks": [0, 1], "planned": 6})
-        for (number, start), success in zip(bench.starts("eval", 3), results, strict=True):
+        for (number, start), success in zip(setup.starts("eval", 3), results, strict=True):
             if success is not None:
-                episode = Episode(bench.rig, start, Exposure(name, (0, 0), ()))
+                episode = Episode(setup.loop, start, Exposure(name, (0, 0), ()))
                 cache.add([an_outcome(episode, bool(success), profile=name)])
                 view.show([Row(cell, number, episode)])
                 EpisodeView(folder.episodes, cache).show([Row(cell, number, episode)])  # a resume
@@ -165,20 +165,26 @@ def test_a_key_is_the_digest_of_its_parts():
     exposure, protection = Exposure("a", (0, 1), ((0, 10),)), Protection("m", ("a",), "gated", 1.0)
     parts = [asdict(exposure), asdict(protection)]
     episode = replace(first_episode(), exposure=exposure, protection=protection)
-    assert episode.key == digest(episode.rig.key, episode.start.identity, parts)
+    assert episode.key == digest(episode.loop.key, episode.start.identity, parts)
 
 
 def test_many_writes_make_few_files_and_keep_every_value(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "BYTES_PER_SHARD", 40_000)
-    bench, cache, random = a_bench(), EpisodeCache(Place.of(tmp_path)), np.random.RandomState(0)
+    setup, cache, random = (
+        a_setup(),
+        EpisodeCache(StoragePath.of(tmp_path)),
+        np.random.RandomState(0),
+    )
     actions = {}
-    for number, start in bench.starts("eval", 50):
-        outcome = an_outcome(Episode(bench.rig, start))
+    for number, start in setup.starts("eval", 50):
+        outcome = an_outcome(Episode(setup.loop, start))
         outcome.actions = actions[outcome.key] = list(random.rand(number, 7).astype(np.float32))
         cache.add([outcome.packed()])
     assert len(list(tmp_path.rglob("*.parquet"))) == 3
     stored = (
-        row for t in EpisodeCache(Place.of(tmp_path)).outcomes(actions) for row in t.to_pylist()
+        row
+        for t in EpisodeCache(StoragePath.of(tmp_path)).outcomes(actions)
+        for row in t.to_pylist()
     )
     assert {row["key"]: row["actions"] for row in stored} == {
         key: np.array(own).tolist() for key, own in actions.items()
@@ -188,20 +194,20 @@ def test_many_writes_make_few_files_and_keep_every_value(tmp_path, monkeypatch):
 def test_a_burst_of_episodes_makes_no_shard_that_is_too_large_to_read(tmp_path, monkeypatch):
     for module in ("shards", "cache"):
         monkeypatch.setattr(f"unpatch.store.{module}.BYTES_PER_SHARD", 40_000)
-    bench, random = a_bench(), np.random.RandomState(0)
-    episodes = [Episode(bench.rig, s, records="activations") for _, s in bench.starts("sae", 50)]
+    setup, random = a_setup(), np.random.RandomState(0)
+    episodes = [Episode(setup.loop, s, records="activations") for _, s in setup.starts("sae", 50)]
     outcomes = [an_outcome(episode) for episode in episodes]
     for outcome in outcomes:
         outcome.activations = [random.rand(1, 2000).astype(np.float32)]
-    EpisodeCache(Place.of(tmp_path)).add(outcomes)
+    EpisodeCache(StoragePath.of(tmp_path)).add(outcomes)
     assert max(file.stat().st_size for file in tmp_path.rglob("*.parquet")) < 2.5 * 40_000
-    stored = EpisodeCache(Place.of(tmp_path)).activations(episodes, 0)
+    stored = EpisodeCache(StoragePath.of(tmp_path)).activations(episodes, 0)
     assert np.array_equal([x for x, _ in stored], [o.activations[0] for o in outcomes])
 
 
 @pytest.mark.parametrize("damage", ["cut short", "a flipped bit"])
 def test_a_damaged_shard_is_set_aside_and_never_believed(tmp_path, damage):
-    episode, place = first_episode(), Place.of(tmp_path)
+    episode, place = first_episode(), StoragePath.of(tmp_path)
     outcome = an_outcome(episode)
     outcome.actions = list(np.random.RandomState(0).rand(500, 7).astype(np.float32))
     EpisodeCache(place).add([outcome])
@@ -228,13 +234,13 @@ class Stale:
         self.times -= 1
         if self.times >= 0:
             raise OSError(errno.ESTALE, "Stale file handle")
-        return Place.of(path).system.open_input_file(path)
+        return StoragePath.of(path).system.open_input_file(path)
 
 
 def test_a_file_that_goes_stale_is_read_again_and_never_called_damaged(tmp_path):
-    file, episode = Place.of(tmp_path / "shard.parquet"), first_episode()
+    file, episode = StoragePath.of(tmp_path / "shard.parquet"), first_episode()
     shards.write_parquet(file, episodes_table([an_outcome(episode)]))
-    assert Place(Stale(2), file.path).read() == file.read()
-    assert shards.read_parquet(Place(Stale(2), file.path))["key"].to_pylist() == [episode.key]
+    assert StoragePath(Stale(2), file.path).read() == file.read()
+    assert shards.read_parquet(StoragePath(Stale(2), file.path))["key"].to_pylist() == [episode.key]
     with pytest.raises(OSError, match="Stale"):
-        shards.read_parquet(Place(Stale(100), file.path))
+        shards.read_parquet(StoragePath(Stale(100), file.path))

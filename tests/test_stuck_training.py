@@ -4,19 +4,19 @@ import pytest
 from odd_policies import train
 
 from unpatch.config import load_config
-from unpatch.flows.bench import resolve
 from unpatch.flows.runner import Runner
+from unpatch.flows.setup import resolve
 from unpatch.store.folder import RunFolder
 
 
 @pytest.mark.slow
 def test_training_may_take_any_time_but_a_policy_that_is_stuck_in_it_is_replaced(tmp_path):
     config = load_config({"workers": 1, "hung_after": 3})
-    (bench,) = resolve(config)
+    (setup,) = resolve(config)
     with Runner(config, RunFolder(tmp_path)) as runner:
 
         def trainer(fault, seconds=0):
-            return runner.pool.compute(bench.policy, train, tmp_path / fault, seconds)
+            return runner.pool.compute(setup.policy, train, tmp_path / fault, seconds)
 
         processes = [trainer("none")]
         assert trainer("none", 10) == processes[0]

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from test_store import an_outcome
 
 from unpatch.config import load_config
-from unpatch.flows.bench import resolve
 from unpatch.flows.cells import evaluation_cells, rows_in
 from unpatch.flows.planner import Planner
 from unpatch.flows.record import description
+from unpatch.flows.setup import resolve
 from unpatch.report.answer import answer
 from unpatch.report.figures import figures
 from unpatch.report.layout import experiment_tables
@@ -36,8 +36,8 @@ def report_of(path, play=seven_are_recovered, **keys):
     """Of a real config's cells, whose episodes `play` makes up."""
     config, folder = load_config(BASE | keys), RunFolder(path)
     with folder.writing():
-        planner, benches = Planner(config, folder), resolve(config)
-        cells = [cell for bench in benches for cell in evaluation_cells(planner, bench)]
+        planner, setups = Planner(config, folder), resolve(config)
+        cells = [cell for setup in setups for cell in evaluation_cells(planner, setup)]
         outcomes = {}
         for row in rows_in(cells):
             outcome = outcomes[row.episode.key] = an_outcome(row.episode)
@@ -45,7 +45,7 @@ def report_of(path, play=seven_are_recovered, **keys):
             play(row, outcome)
         planner.cache.add(list(outcomes.values()))
         EpisodeView(folder.episodes, planner.cache).show(rows_in(cells))
-        folder.update_record(cells=[c.facts for c in cells], **description(config, benches))
+        folder.update_record(cells=[c.facts for c in cells], **description(config, setups))
     return make_report(folder)
 
 

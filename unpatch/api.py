@@ -22,10 +22,10 @@ def run(
     """Runs or resumes a config, given as a file or a mapping. Returns one row per cell."""
     from unpatch.config import load_config
     from unpatch.flows import pipeline
-    from unpatch.flows.opening import benches_for
+    from unpatch.flows.opening import setups_for
 
     checked = load_config(config, overrides)
-    return pipeline.run(checked, benches_for(checked, out), out, until, address).summary
+    return pipeline.run(checked, setups_for(checked, out), out, until, address).summary
 
 
 def plan(
@@ -36,10 +36,10 @@ def plan(
 
     from unpatch.config import load_config
     from unpatch.flows import pipeline
-    from unpatch.flows.opening import benches_for
+    from unpatch.flows.opening import setups_for
 
     checked = load_config(config, overrides)
-    return pd.DataFrame(pipeline.plan(checked, benches_for(checked, out), out))
+    return pd.DataFrame(pipeline.plan(checked, setups_for(checked, out), out))
 
 
 def load_policy(policy: Mapping[str, Any] | str, device: str = "cpu") -> Policy:

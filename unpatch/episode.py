@@ -23,7 +23,7 @@ _json = functools.lru_cache(maxsize=2**16)(json.dumps)
 
 
 @dataclass(frozen=True)
-class Rig:
+class ControlLoop:
     """How a policy and a simulator are put together."""
 
     policy_kind: str
@@ -93,7 +93,7 @@ class Protection:
 
 @dataclass(frozen=True)
 class Episode:
-    rig: Rig
+    loop: ControlLoop
     start: Start
     exposure: Exposure | None = None
     protection: Protection | None = None
@@ -103,8 +103,8 @@ class Episode:
     @functools.cached_property
     def key(self) -> str:
         exposure, protection = (p.text if p else "null" for p in (self.exposure, self.protection))
-        parts = f'"{self.rig.key}", {self.start.text}, [{exposure}, {protection}]'
-        is_sampled = self.start.init_state is None and self.rig.simulator == "fast"
+        parts = f'"{self.loop.key}", {self.start.text}, [{exposure}, {protection}]'
+        is_sampled = self.start.init_state is None and self.loop.simulator == "fast"
         if is_sampled and self.start.task.begins_on_fixture:
             parts += ', "on its fixture"'  # before 0.4, that object began a metre above the table
         return digest_of_json(f"[{parts}]")

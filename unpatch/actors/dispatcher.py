@@ -90,13 +90,13 @@ class Dispatcher:
     async def submit(
         self,
         spec: PolicySpec,
-        waves: Sequence[Sequence[Episode]],
+        blocks: Sequence[Sequence[Episode]],
         artefacts: Mapping[str, Mapping[str, np.ndarray]],
     ) -> None:
         self._use(spec).offer(artefacts)
         self._schedule.one_at_a_time = spec.one_at_a_time
-        for wave in waves:
-            self._schedule.add(wave)
+        for block in blocks:
+            self._schedule.add(block)
         self._fill_slots()
         self._announce()
 

@@ -88,12 +88,15 @@ class PolicyHost:
         """
         import torch
 
-        from unpatch.kernels import team
+        from unpatch.kernels import distributed
 
         policy, device = self._inference.policy, self._inference.device
 
         def work() -> Any:
-            with team.joined(*member, device), gpus.explaining_memory("while fitting", SMALLER_FIT):
+            with (
+                distributed.joined(*member, device),
+                gpus.explaining_memory("while fitting", SMALLER_FIT),
+            ):
                 if not training:
                     return function(policy, device, *arguments)
                 state, result = function(policy, device, self._states.pop(training, {}), *arguments)

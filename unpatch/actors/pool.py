@@ -39,10 +39,10 @@ class Pool:
     def submit(
         self,
         spec: PolicySpec,
-        waves: Sequence[Sequence[Episode]],
+        blocks: Sequence[Sequence[Episode]],
         artefacts: Mapping[str, Mapping[str, np.ndarray]],
     ) -> None:
-        self._call("submit", spec, waves, artefacts)
+        self._call("submit", spec, blocks, artefacts)
 
     def results(self, timeout: float) -> list[Outcome | Crash]:
         """All that have come, waiting for the first. A crash is an episode that was given up."""

@@ -20,27 +20,27 @@ class Crash(NamedTuple):
 
 
 class Schedule:
-    """Hands out episodes wave by wave, keeping each worker on the scenes it has loaded."""
+    """Hands out episodes block by block, keeping each worker on the scenes it has loaded."""
 
     def __init__(self) -> None:
         self.workers, self.remaining = 1, 0
         self.one_at_a_time = False  # for a server whose connections share one state
-        self._waves: deque[dict[Task, deque[Episode]]] = deque()
+        self._blocks: deque[dict[Task, deque[Episode]]] = deque()
         self._flying: dict[Hashable, dict[str, Episode]] = {}
         self._suspects: deque[Episode] = deque()
         self._crashes: Counter[str] = Counter()
         self._faults: dict[str, list[tuple[str, int]]] = {}
 
-    def add(self, wave: Sequence[Episode]) -> None:
+    def add(self, block: Sequence[Episode]) -> None:
         by_task: dict[Task, deque[Episode]] = {}
-        for episode in wave:
+        for episode in block:
             by_task.setdefault(episode.start.task, deque()).append(episode)
-        self._waves.append(by_task)
-        self.remaining += len(wave)
+        self._blocks.append(by_task)
+        self.remaining += len(block)
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self._waves or self._suspects) and not self._is_taken
+        return bool(self._blocks or self._suspects) and not self._is_taken
 
     @property
     def _is_taken(self) -> bool:
@@ -66,12 +66,12 @@ class Schedule:
         else:
             fair_share = 1 if self.one_at_a_time else math.ceil(self.remaining / self.workers)
             taken, loaded = [], list(loaded)
-            while self._waves and len(flying) + len(taken) < min(capacity, fair_share):
+            while self._blocks and len(flying) + len(taken) < min(capacity, fair_share):
                 task = self._next_task(loaded)
                 others = [*flying.values(), *taken]
                 scenes = {task, *(episode.start.task for episode in others)}
                 # A stock environment holds one episode.
-                if len(scenes) > most_scenes or (others and others[0].rig.simulator == "stock"):
+                if len(scenes) > most_scenes or (others and others[0].loop.simulator == "stock"):
                     break
                 taken.append(self._pop(task))
                 loaded.append(task)
@@ -109,23 +109,23 @@ class Schedule:
         if self._is_suspect(episode.key):
             self._suspects.append(episode)
         else:
-            self._waves.appendleft({episode.start.task: deque([episode])})
+            self._blocks.appendleft({episode.start.task: deque([episode])})
 
     def _is_suspect(self, key: str) -> bool:
         return self._crashes[key] >= 2
 
     def _next_task(self, loaded: Sequence[Task]) -> Task:
-        wave = self._waves[0]
-        if mine := [task for task in loaded if task in wave]:
+        block = self._blocks[0]
+        if mine := [task for task in loaded if task in block]:
             return mine[-1]
         running = Counter(e.start.task for flying in self._flying.values() for e in flying.values())
-        return min(wave, key=lambda task: (running[task], -len(wave[task])))
+        return min(block, key=lambda task: (running[task], -len(block[task])))
 
     def _pop(self, task: Task) -> Episode:
-        wave = self._waves[0]
-        episode = wave[task].popleft()
-        if not wave[task]:
-            del wave[task]
-        if not wave:
-            self._waves.popleft()
+        block = self._blocks[0]
+        episode = block[task].popleft()
+        if not block[task]:
+            del block[task]
+        if not block:
+            self._blocks.popleft()
         return episode

@@ -125,8 +125,8 @@ class SimulatorHost:
         name = _simulator_name(episode)
         if name not in self._simulators:
             self._make_room()
-            self._simulators[name] = SIMULATORS[episode.rig.simulator](
-                episode.start.task, episode.rig.view
+            self._simulators[name] = SIMULATORS[episode.loop.simulator](
+                episode.start.task, episode.loop.view
             )
             ctypes.CDLL(None).malloc_trim(0)  # else the gaps that old scenes leave pile up
         simulator = self._simulators[name] = self._simulators.pop(name)
@@ -141,4 +141,4 @@ class SimulatorHost:
 
 
 def _simulator_name(episode: Episode) -> Any:
-    return episode.rig.simulator, episode.start.task, episode.rig.view
+    return episode.loop.simulator, episode.start.task, episode.loop.view

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unpatch.attacks.recipe import Frames, Recipe
-from unpatch.kernels import team
+from unpatch.kernels import distributed
 from unpatch.kernels.patch import paste, random_warps, to_pixels
 from unpatch.kernels.seeds import derive_seed
 from unpatch.policies.protocol import Observation
@@ -44,7 +44,7 @@ class Batches:
         """This team member's rows of a training batch."""
         shape = (self.recipe.batch,)
         picks = torch.randint(len(self.training), shape, generator=self.random(number))
-        return team.mine(self.training[picks])
+        return distributed.mine(self.training[picks])
 
     def clean(self, rows: Tensor) -> Observation:
         frames, picks = self.frames, rows.tolist()
@@ -69,7 +69,7 @@ class Batches:
 
     def places_at(self, update: int) -> tuple[Tensor, Tensor | None]:
         corners, warps = self.places(self.recipe.batch, self.random("place", update))
-        return team.mine(corners), None if warps is None else team.mine(warps)
+        return distributed.mine(corners), None if warps is None else distributed.mine(warps)
 
     def patched(
         self, clean: Observation, patch: Tensor, corners: Tensor, warps: Tensor | None = None

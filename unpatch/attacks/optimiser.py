@@ -10,7 +10,7 @@ from torch import Tensor
 from unpatch.attacks.batches import Batches
 from unpatch.attacks.objectives import Objective, Shield, objective_of
 from unpatch.attacks.recipe import Frames, Recipe, State, shown_in
-from unpatch.kernels import losses, team
+from unpatch.kernels import distributed, losses
 from unpatch.kernels.adam import resumed_adam
 from unpatch.kernels.repeatable import repeatable
 from unpatch.policies.protocol import Hooks, Observation, Policy
@@ -88,13 +88,17 @@ class Run:
             # An evasive patch learns as if it went unnoticed: once caught, it has no gradient.
             seen = (NO_SHIELD if recipe.evasion else self.shield).applied(patched)
             share = len(rows) / recipe.batch
-            terms = team.mean(objective.terms(objective.output(*seen), reference, clean), share)
+            terms = distributed.mean(
+                objective.terms(objective.output(*seen), reference, clean), share
+            )
             self.scales = objective.scales(terms.detach(), self.scales, update)
-            loss = objective.loss(terms / self.scales, team.shared(self.patch))
+            loss = objective.loss(terms / self.scales, distributed.shared(self.patch))
             if recipe.evasion:
-                loss = loss + recipe.evasion * team.mean(self.shield.suspicion(patched), share)
+                loss = loss + recipe.evasion * distributed.mean(
+                    self.shield.suspicion(patched), share
+                )
             (self.patch.grad,) = torch.autograd.grad(loss, self.patch)
-            team.add_up([self.patch.grad])
+            distributed.add_up([self.patch.grad])
             self._step(self.patch.grad, number)
             self.update += 1
             if self.update == recipe.updates or not self.update % -(-recipe.updates // CHECKS):

@@ -71,10 +71,10 @@ def replay(
         out: Their folder. `videos` in the run folder, unless given.
     """
     from unpatch.store.folder import RunFolder
-    from unpatch.store.place import Place
+    from unpatch.store.path import StoragePath
 
     run = RunFolder.existing(folder)
-    videos = run.path / "videos" if out is None else Place.of(out)
+    videos = run.path / "videos" if out is None else StoragePath.of(out)
     if videos.is_file() or videos.name.lower().endswith(".mp4"):
         raise UnpatchError(f"{videos} names a file, but --out is the folder for the videos.")
     from unpatch.flows.replay import replay

@@ -49,20 +49,20 @@ def plan(config: Path, /, *overrides: str, out: str | None = None) -> None:
         out: A run folder whose finished work should count.
     """
     checked = load(config, overrides)
-    from unpatch.flows.opening import benches_for
+    from unpatch.flows.opening import setups_for
 
-    benches = benches_for(checked, out)
+    setups = setups_for(checked, out)
     from unpatch.flows import pipeline
     from unpatch.flows.planner import sensitivities
     from unpatch.flows.progress import clock
     from unpatch.report.terminal import show_table
 
-    stages = pipeline.plan(checked, benches, out)
+    stages = pipeline.plan(checked, setups, out)
     rows = ([s.name, s.unit, str(s.done), str(s.to_do), clock(s.seconds)] for s in stages)
     show_table("Plan", ["stage", "unit", "done", "to do", "rough time"], rows)
     episodes = sum(stage.to_do for stage in stages if stage.unit == "episodes")
     print(f"{episodes} episodes to do, in roughly {clock(sum(s.seconds for s in stages))} overall.")
-    print(*sensitivities(checked, benches), sep="\n")
+    print(*sensitivities(checked, setups), sep="\n")
 
 
 @app.command(sort_key=3)
@@ -86,12 +86,12 @@ def _run(
     config: Path, overrides: tuple[str, ...], out: str, until: Any, address: str | None
 ) -> Any:
     checked = load(config, overrides)
-    from unpatch.flows.opening import benches_for
+    from unpatch.flows.opening import setups_for
 
-    benches = benches_for(checked, out)
+    setups = setups_for(checked, out)
     from unpatch.flows import pipeline
 
-    return pipeline.run(checked, benches, out, until, address)
+    return pipeline.run(checked, setups, out, until, address)
 
 
 def _add_stage_command(stage: str, description: str) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from unpatch.config.fields import (
+from unpatch.fields import (
     Choice,
     Count,
     Index,

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from unpatch.config.defense import THE_PAPERS
-from unpatch.config.fields import BENIGN
 from unpatch.config.schema import Config, Suppression
+from unpatch.fields import BENIGN
 
 type Key = tuple[str | int, ...]  # the way to it, as ("defenses", 1, "threshold")
 

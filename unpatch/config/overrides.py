@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from unpatch.config.fields import Section, folded
 from unpatch.config.files import parse
 from unpatch.config.schema import Config
 from unpatch.config.values import plain
 from unpatch.errors import UnpatchError
+from unpatch.fields import Section, folded
 
 _SECTIONS_WITH_SHORTHAND = ("policy", "attacks", "defenses")
 _NUMBERS_AS_KEYS = ("strength", "experiments")  # `strength.10` is an exposure's, not an entry

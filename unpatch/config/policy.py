@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from unpatch.config.fields import Choice, Count, Many, Name, Number, Section, folded, suggestion
+from unpatch.fields import Choice, Count, Many, Name, Number, Section, folded, suggestion
 from unpatch.policies.remote.url import websocket_url
 
 _LOCAL = {"checkpoint", "batch_size", "per_gpu"}

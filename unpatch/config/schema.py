@@ -19,7 +19,9 @@ from unpatch.config.defense import (
     Threshold,
     Thresholds,
 )
-from unpatch.config.fields import (
+from unpatch.config.policy import PolicyConfig
+from unpatch.config.stages import FeatureConfig, ProbeConfig, SaeConfig, TuningConfig
+from unpatch.fields import (
     BENIGN,
     PERSISTENT,
     Choice,
@@ -33,8 +35,6 @@ from unpatch.config.fields import (
     shorthand_for,
     suggestion,
 )
-from unpatch.config.policy import PolicyConfig
-from unpatch.config.stages import FeatureConfig, ProbeConfig, SaeConfig, TuningConfig
 from unpatch.sim.tasks import OFFICIAL_STARTS, Suite
 
 ONLY_EXPERIMENT = "main"

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from unpatch.config.defense import Lambda
-from unpatch.config.fields import (
+from unpatch.fields import (
     Choice,
     Count,
     ExposureName,

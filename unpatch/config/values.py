@@ -7,8 +7,8 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from unpatch.config.fields import folded
 from unpatch.errors import UnpatchError
+from unpatch.fields import folded
 
 MOST_VALUES = 100_000  # YAML's aliases let a small file stand for a huge one
 _HUB_KEYS = ("checkpoint", "tokenizer")

@@ -13,7 +13,7 @@ from unpatch.attacks.batches import Batches
 from unpatch.attacks.objectives import Edpa
 from unpatch.attacks.recipe import Frames, Recipe, State
 from unpatch.defenses.protocol import Guard, Rows
-from unpatch.kernels import losses, team
+from unpatch.kernels import distributed, losses
 from unpatch.kernels.adam import resumed_adam
 from unpatch.kernels.repeatable import repeatable
 from unpatch.policies.protocol import Policy
@@ -67,10 +67,12 @@ def train(
         with torch.autocast(device, torch.bfloat16, narrow, cache_enabled=False):
             tokens = current.output(clean)
             attacked = current.output(batches.patched(clean, patch, *places))
-        terms = team.mean(current.terms(attacked, tokens.detach(), clean), share)
+        terms = distributed.mean(current.terms(attacked, tokens.detach(), clean), share)
         scales = current.scales(terms.detach(), scales, age)
-        (gradient,) = torch.autograd.grad(current.loss(terms / scales, team.shared(patch)), patch)
-        team.add_up([gradient])
+        (gradient,) = torch.autograd.grad(
+            current.loss(terms / scales, distributed.shared(patch)), patch
+        )
+        distributed.add_up([gradient])
         patch = (patch.detach() - attack.learning_rate * gradient.sign()).clamp(0, 1)
 
         with torch.autocast(device, torch.bfloat16, narrow, cache_enabled=False):
@@ -82,9 +84,9 @@ def train(
                 anchor = original.output(clean)
             own = 0.5 * F.mse_loss(tokens, anchor) + 0.5 * F.mse_loss(attacked, anchor)
         adam.zero_grad()
-        total = team.mean(own, share)
+        total = distributed.mean(own, share)
         total.backward()
-        team.add_up(weight.grad for weight in weights.values())
+        distributed.add_up(weight.grad for weight in weights.values())
         adam.step()
         history.append(total.detach())
 

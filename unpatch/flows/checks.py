@@ -5,23 +5,23 @@ from collections.abc import Iterator, Sequence
 
 from unpatch.config import Config
 from unpatch.config.defense import TUNE, TUNE_EACH
-from unpatch.config.fields import BENIGN, PERSISTENT
 from unpatch.config.schema import Suppression
-from unpatch.episode import Rig
+from unpatch.episode import ControlLoop
 from unpatch.errors import UnpatchError
+from unpatch.fields import BENIGN, PERSISTENT
 from unpatch.kernels.schedule import INTERVAL_STEPS
 from unpatch.policies.spec import PolicySpec
 from unpatch.sim.tasks import task_names
 
-MOST_ROWS, MOST_BENCHES = 1_000_000, 1000
+MOST_ROWS, MOST_SETUPS = 1_000_000, 1000
 
 
 def check_size(config: Config) -> None:
     """Counts by multiplying, so that a huge sweep is refused before it is laid out."""
     fits = len(config.policy) * len(config.seed)
-    if fits * len(config.suite) > MOST_BENCHES:
+    if fits * len(config.suite) > MOST_SETUPS:
         raise UnpatchError(
-            f"The config has over {MOST_BENCHES} policies × suites × seeds, the limit."
+            f"The config has over {MOST_SETUPS} policies × suites × seeds, the limit."
         )
     tasks: dict[str, int] = {
         suite: len(config.tasks or task_names(suite)) for suite in config.suite
@@ -122,7 +122,7 @@ def check_training(config: Config, label: str, spec: PolicySpec) -> None:
             )
 
 
-def check_intervals(config: Config, rig: Rig) -> None:
+def check_intervals(config: Config, loop: ControlLoop) -> None:
     counts = {
         f"exposures: {name}": int(name)
         for name in sorted(config.all_exposures)
@@ -134,13 +134,13 @@ def check_intervals(config: Config, rig: Rig) -> None:
             "probe.intervals": config.probe.intervals,
         }
     for key, count in counts.items():
-        if count * INTERVAL_STEPS > rig.step_limit:
+        if count * INTERVAL_STEPS > loop.step_limit:
             raise UnpatchError(
                 f"{key}: {count} intervals of {INTERVAL_STEPS} steps do not fit in an episode of "
-                f"{rig.step_limit} steps."
+                f"{loop.step_limit} steps."
             )
-    if counts and rig.replan_every > INTERVAL_STEPS:
+    if counts and loop.replan_every > INTERVAL_STEPS:
         raise UnpatchError(
-            f"policy.replan_every: at {rig.replan_every} steps the policy could miss a patch that "
+            f"policy.replan_every: at {loop.replan_every} steps the policy could miss a patch that "
             f"shows for {INTERVAL_STEPS}."
         )

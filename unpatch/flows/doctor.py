@@ -9,7 +9,7 @@ from unpatch import machine
 from unpatch.actors.checkup import Check, checked, examine_nodes, simulator
 from unpatch.actors.cluster import ray_at
 from unpatch.config import Config
-from unpatch.flows.bench import resolve
+from unpatch.flows.setup import resolve
 from unpatch.sim.assets import find_assets
 from unpatch.store.files import UNFINISHED
 from unpatch.store.folder import RunFolder
@@ -30,11 +30,11 @@ def doctor(address: str | None, out: str | None, renderer: str) -> Iterator[tupl
 def fetch(config: Config) -> Iterator[str]:
     yield f"LIBERO's assets: {find_assets(config.assets)}"
     local = tuple(policy for policy in config.policy if policy.kind != "remote")
-    for bench in {
+    for setup in {
         b.label: b for b in resolve(config.model_copy(update={"policy": local}))
     }.values():
-        size = sum(file.stat().st_size for file in bench.policy.files)
-        yield f"{bench.label}: {len(bench.policy.files)} files, {size / 1e6:.0f} MB"
+        size = sum(file.stat().st_size for file in setup.policy.files)
+        yield f"{setup.label}: {len(setup.policy.files)} files, {size / 1e6:.0f} MB"
 
 
 def _storage(out: str) -> str:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from unpatch.flows.attack import patch
-from unpatch.flows.bench import Bench
 from unpatch.flows.cells import evaluation_cells
 from unpatch.flows.collect import (
     feature_rollouts,
@@ -21,6 +20,7 @@ from unpatch.flows.planner import Planner
 from unpatch.flows.probe import probe, study_probe
 from unpatch.flows.repair import scenery
 from unpatch.flows.session import Session
+from unpatch.flows.setup import Setup
 
 # Each is marked `once`, which is how a plan remembers having asked for it.
 _STAGES: dict[str, tuple[Callable[..., Any], ...]] = {
@@ -30,13 +30,13 @@ _STAGES: dict[str, tuple[Callable[..., Any], ...]] = {
 }
 
 
-def prepare(session: Session, bench: Bench, until: str) -> None:
+def prepare(session: Session, setup: Setup, until: str) -> None:
     """Plans the cells, and does those of the stages that the plan asked for.
 
     Each draws in what it needs and no more: a probe has its patch optimised, but repair does not.
     """
     planner = Planner(session.config, session.folder)
-    evaluation_cells(planner, bench)
+    evaluation_cells(planner, setup)
     wanted = {inspect.unwrap(stage): stage for stage in _STAGES[until]}
     needed = [
         partial(wanted[stage], session, *arguments, **dict(named))
@@ -44,5 +44,5 @@ def prepare(session: Session, bench: Bench, until: str) -> None:
         if stage in wanted
     ]
     if not needed:
-        session.found(bench, f"No cell needs anything that `{until}` makes.", about="policy")
+        session.found(setup, f"No cell needs anything that `{until}` makes.", about="policy")
     session.together(*needed)

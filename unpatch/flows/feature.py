@@ -7,12 +7,12 @@ import numpy as np
 
 from unpatch.config.defense import DefenseConfig
 from unpatch.errors import UnpatchError
-from unpatch.flows.bench import Bench
 from unpatch.flows.collect import feature_rollouts
 from unpatch.flows.patches import Attack
 from unpatch.flows.runner import Runner
 from unpatch.flows.sae import trained_sae
 from unpatch.flows.session import Job, Session, episodes_of, keys_of, once, recipe_key
+from unpatch.flows.setup import Setup
 from unpatch.kernels.features import STRONG_CORRELATION, best_feature, correlations
 from unpatch.kernels.seeds import derive_seed
 from unpatch.store.artefacts import Artefact, make_artefact
@@ -23,13 +23,13 @@ _SAE_ARRAYS = ("b_pre", "W_enc", "W_dec", "k")
 
 
 @once
-def feature(session: Session, bench: Bench, attack: Attack, defense: DefenseConfig) -> Artefact:
+def feature(session: Session, setup: Setup, attack: Attack, defense: DefenseConfig) -> Artefact:
     """An SAE, its `layer` and a feature's `index`: the paper's choice, or one of its rivals."""
     if defense.feature == "mean_difference":
-        return _mean_difference(session, bench, attack)
-    ranking = _ranking(session, bench, attack)
+        return _mean_difference(session, setup, attack)
+    ranking = _ranking(session, setup, attack)
     random_for = defense.name if defense.feature == "random" else None
-    saes = [trained_sae(session, bench, layer) for layer in bench.sae_layers]
+    saes = [trained_sae(session, setup, layer) for layer in setup.sae_layers]
     if not ranking.arrays:
         return Artefact(f"{ranking.digest} {defense.name}", {})
     r = ranking["r"]
@@ -37,14 +37,14 @@ def feature(session: Session, bench: Bench, attack: Attack, defense: DefenseConf
     sae = {array: saes[at][array] for array in _SAE_ARRAYS}
     if defense.features > 1:
         indices = _by_merit(r[at], index)[: defense.features]
-        return session.hold(make_artefact(sae | {"layer": bench.sae_layers[at], "index": indices}))
+        return session.hold(make_artefact(sae | {"layer": setup.sae_layers[at], "index": indices}))
     if random_for:
         others = [pair for pair in np.argwhere(ranking["alive"]).tolist() if pair != [at, index]]
         if not others:
             raise UnpatchError(f"{random_for}: no feature but the best one is ever active.")
-        at, index = others[derive_seed("feature", bench.seed, random_for) % len(others)]
+        at, index = others[derive_seed("feature", setup.seed, random_for) % len(others)]
 
-    layer, own = bench.sae_layers[at], r[at, :, index]
+    layer, own = setup.sae_layers[at], r[at, :, index]
     strong, name = int((own > STRONG_CORRELATION).sum()), attack.config.label
     title = f"Random feature ({random_for})" if random_for else "Feature"
     text = (
@@ -58,7 +58,7 @@ def feature(session: Session, bench: Bench, attack: Attack, defense: DefenseConf
         )
     traces = sorted(ranking.arrays.keys() - {"r", "alive"})
     session.found(
-        bench,
+        setup,
         text,
         about="feature",
         attack=name,
@@ -79,9 +79,9 @@ def _by_merit(r: np.ndarray, best: int) -> list[int]:
     return [best, *order[order != best]]
 
 
-def _mean_difference(session: Session, bench: Bench, attack: Attack) -> Artefact:
+def _mean_difference(session: Session, setup: Setup, attack: Attack) -> Artefact:
     """Patched less clean, at the probe's layer: the earliest that the gate can edit."""
-    rows, layer = feature_rollouts(session, bench, attack), bench.probe_layer
+    rows, layer = feature_rollouts(session, setup, attack), setup.probe_layer
 
     def make(runner: Runner) -> dict[str, Any]:
         pooled, patched = map(np.concatenate, _recorded(runner, rows, layer))
@@ -101,19 +101,19 @@ def _recorded(runner: Runner, rows: list[Row], layer: int) -> tuple[tuple, tuple
 
 
 @once
-def _ranking(session: Session, bench: Bench, attack: Attack) -> Artefact:
+def _ranking(session: Session, setup: Setup, attack: Attack) -> Artefact:
     """`r` (layer, rollout, feature), and which features were `alive` in these rollouts."""
-    stages: list[Any] = [partial(trained_sae, session, bench, layer) for layer in bench.sae_layers]
+    stages: list[Any] = [partial(trained_sae, session, setup, layer) for layer in setup.sae_layers]
     results: list[Any] = session.together(
-        *stages, partial(feature_rollouts, session, bench, attack)
+        *stages, partial(feature_rollouts, session, setup, attack)
     )
     *saes, rows = results
 
     def make(runner: Runner) -> dict[str, Any]:
         r, alive, encoded = [], [], []
-        for layer, sae in zip(bench.sae_layers, saes, strict=True):
+        for layer, sae in zip(setup.sae_layers, saes, strict=True):
             pooled, patched = _recorded(runner, rows, layer)
-            features = runner.pool.compute(bench.policy, _encode, dict(sae.arrays), pooled)
+            features = runner.pool.compute(setup.policy, _encode, dict(sae.arrays), pooled)
             r.append([correlations(*rollout) for rollout in zip(features, patched, strict=True)])
             alive.append(np.concatenate(features).any(0))
             encoded.append(features)
@@ -124,7 +124,7 @@ def _ranking(session: Session, bench: Bench, attack: Attack) -> Artefact:
         trace = {"traced": traced, "trace": encoded[at][rollout][:, traced].T}
         return {"r": r, "alive": alive, "trace_patched": patched[rollout]} | trace
 
-    key = recipe_key(keys_of(rows), bench.sae_layers, [sae.digest for sae in saes])
+    key = recipe_key(keys_of(rows), setup.sae_layers, [sae.digest for sae in saes])
     return session.artefact(Job("choose feature", "correlations", key), make)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from unpatch.attacks.recipe import Frames
 from unpatch.episode import Episode
-from unpatch.flows.bench import Bench
 from unpatch.flows.recall import recalled
 from unpatch.flows.session import Session, episodes_of, keys_of, once
+from unpatch.flows.setup import Setup
 from unpatch.kernels.seeds import Split
 from unpatch.store.view import Row
 
@@ -20,7 +20,7 @@ from unpatch.store.view import Row
 class Origin(NamedTuple):
     """A data set's frames or, without one, those of the policy's own clean rollouts."""
 
-    bench: Bench
+    setup: Setup
     folder: Path | None
     rollouts_per_task: int
     split: Split = "patch"
@@ -33,15 +33,15 @@ class Source(NamedTuple):
 
 @once
 def frames_from(session: Session, origin: Origin) -> Source:
-    bench, folder, per_task, split = origin
+    setup, folder, per_task, split = origin
     if folder:
-        return _data_set(session, bench, folder)
+        return _data_set(session, setup, folder)
 
     rows = [
-        Row(bench.cell(split), number, Episode(bench.rig, start, records="frames"))
-        for number, start in bench.starts(split, per_task)
+        Row(setup.cell(split), number, Episode(setup.loop, start, records="frames"))
+        for number, start in setup.starts(split, per_task)
     ]
-    session.rollouts("collect frames", bench, rows)
+    session.rollouts("collect frames", setup, rows)
 
     def read() -> Frames:
         episodes = episodes_of(rows)
@@ -54,20 +54,20 @@ def frames_from(session: Session, origin: Origin) -> Source:
 
 
 @once
-def _data_set(session: Session, bench: Bench, folder: Path) -> Source:
+def _data_set(session: Session, setup: Setup, folder: Path) -> Source:
     @functools.cache
     def read() -> Frames:
         from unpatch.attacks.demonstrations import read_frames
 
-        note = functools.partial(session.found, bench, about="policy frames")
-        return read_frames(folder, bench.tasks, bench.rig.view, bench.seed, note)
+        note = functools.partial(session.found, setup, about="policy frames")
+        return read_frames(folder, setup.tasks, setup.loop.view, setup.seed, note)
 
     def identity() -> Any:
         frames = read()
         hashes = [hashlib.sha256(array).hexdigest() for array in (frames.images, frames.states)]
-        return [bench.rig.key, hashes, frames.instructions]
+        return [setup.loop.key, hashes, frames.instructions]
 
-    name = [str(folder), bench.rig.key, [task.name for task in bench.tasks], bench.seed]
+    name = [str(folder), setup.loop.key, [task.name for task in setup.tasks], setup.seed]
     return Source(recalled(session, name, identity), read)
 
 

@@ -3,11 +3,11 @@
 import os
 
 from unpatch.config import Config
-from unpatch.flows.bench import Bench, resolve
+from unpatch.flows.setup import Setup, resolve
 from unpatch.sim.packages import check_installed
 
 
-def benches_for(config: Config, out: str | os.PathLike[str] | None) -> list[Bench]:
+def setups_for(config: Config, out: str | os.PathLike[str] | None) -> list[Setup]:
     """A hub name means the commit, and a server the model, that the run in `out` began with."""
     check_installed()
     if out is None or not any(p.kind in ("smolvla", "pi05", "remote") for p in config.policy):

@@ -11,10 +11,10 @@ from unpatch.config.attack import AttackConfig
 from unpatch.config.defense import DefenseConfig
 from unpatch.config.loading import load_saved_config
 from unpatch.errors import UnpatchError
-from unpatch.flows.bench import Bench, bench_of, resolve
 from unpatch.flows.patches import Attack, make_attack
 from unpatch.flows.recall import StoredRun
 from unpatch.flows.session import Session, once
+from unpatch.flows.setup import Setup, resolve, setup_of
 from unpatch.store.artefacts import ArtefactStore
 from unpatch.store.folder import FORMAT_VERSION, RunFolder
 
@@ -23,20 +23,20 @@ _NOT_COPIED = ("checkpoint", "tokenizer", "from")  # the paths whose content a r
 
 class Fitting(NamedTuple):
     session: Session
-    bench: Bench
+    setup: Setup
     attack: Attack
 
 
-def fitting_of(session: Session, bench: Bench, attack: Attack, defense: DefenseConfig) -> Fitting:
+def fitting_of(session: Session, setup: Setup, attack: Attack, defense: DefenseConfig) -> Fitting:
     """A defense is fitted on the attack that it faces, unless it names another."""
     faced = session.config.fitted_in_place_of(attack.config)
     if defense.source:
-        session, bench = _opened(session, bench, str(defense.source))
+        session, setup = _opened(session, setup, str(defense.source))
     try:
         name = session.config.attack_named(defense.fit_on or faced.label).label
     except ValueError as error:
         raise UnpatchError(f"In {defense.source}: {error}") from error
-    return Fitting(session, bench, bench.attacks[name])
+    return Fitting(session, setup, setup.attacks[name])
 
 
 def config_of(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
@@ -61,10 +61,10 @@ def config_of(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
     return load_saved_config(found(record["given"]), overrides)
 
 
-def benches_of(folder: RunFolder, config: Config, whole_chunks: bool = False) -> list[Bench]:
+def setups_of(folder: RunFolder, config: Config, whole_chunks: bool = False) -> list[Setup]:
     """As `resolve`, with the hub commits and the patches that the folder was run with."""
-    benches = resolve(config, whole_chunks, folder.record.get("commits"), _later)
-    return [_with_attacks(folder, config, bench) for bench in benches]
+    setups = resolve(config, whole_chunks, folder.record.get("commits"), _later)
+    return [_with_attacks(folder, config, setup) for setup in setups]
 
 
 class FinishedRun(StoredRun):
@@ -94,13 +94,13 @@ class FinishedRun(StoredRun):
 
 
 @once
-def _opened(session: Session, bench: Bench, where: str) -> tuple[Session, Bench]:
+def _opened(session: Session, setup: Setup, where: str) -> tuple[Session, Setup]:
     """The other run's policy is this one, so its own checkpoint is not needed."""
     try:
         folder = RunFolder.existing(where)
     except UnpatchError as error:
         raise UnpatchError(f"from: {error}") from error
-    config, spec = config_of(folder), bench.policy
+    config, spec = config_of(folder), setup.policy
     # Formats 1 and 2 did not record weights. Other weights find nothing under their keys.
     weights = folder.record.get("weights", {})
     policies = [
@@ -109,22 +109,22 @@ def _opened(session: Session, bench: Bench, where: str) -> tuple[Session, Bench]
         if policy.kind == spec.kind and weights.get(policy.label, spec.weights) == spec.weights
     ]
     if not policies:
-        raise UnpatchError(f"from: {where} has no policy with the weights of {bench.label}.")
-    policy = min(policies, key=lambda policy: policy.label != bench.label)
-    suite = bench.suite if bench.suite in config.suite else config.suite[0]
-    seed = bench.seed if bench.seed in config.seed else config.seed[0]
+        raise UnpatchError(f"from: {where} has no policy with the weights of {setup.label}.")
+    policy = min(policies, key=lambda policy: policy.label != setup.label)
+    suite = setup.suite if setup.suite in config.suite else config.suite[0]
+    seed = setup.seed if setup.seed in config.seed else config.seed[0]
     other = FinishedRun(config, folder)
     other.artefacts = session.artefacts  # this run's episodes will name them
-    return other, _with_attacks(folder, config, bench_of(config, policy, spec, suite, seed, _later))
+    return other, _with_attacks(folder, config, setup_of(config, policy, spec, suite, seed, _later))
 
 
 def _later(*_: object) -> Any:
-    """Makes no attack: which stored patch is meant depends on the whole bench."""
+    """Makes no attack: which stored patch is meant depends on the whole setup."""
 
 
-def _with_attacks(folder: RunFolder, config: Config, bench: Bench) -> Bench:
+def _with_attacks(folder: RunFolder, config: Config, setup: Setup) -> Setup:
     store, as_run = ArtefactStore(folder.cache / "artefacts"), config_of(folder).attacks
-    where = {"about": "patch", "policy": bench.label, "suite": bench.suite, "seed": bench.seed}
+    where = {"about": "patch", "policy": setup.label, "suite": setup.suite, "seed": setup.seed}
     findings = {
         f["attack"]: f
         for f in folder.record.get("findings", ())
@@ -134,9 +134,9 @@ def _with_attacks(folder: RunFolder, config: Config, bench: Bench) -> Bench:
     def attack(entry: AttackConfig) -> Attack:
         finding = findings.get(entry.label) if entry.file and entry in as_run else None
         if not (finding and (stored := store.get("pixels", finding["digest"]))):
-            return make_attack(entry, bench.policy, bench.suite, bench.seed)
+            return make_attack(entry, setup.policy, setup.suite, setup.seed)
         pixels, corner = stored["pixels"], finding["corner"] and tuple(finding["corner"])
         height, width = pixels.shape[-3:-1]
-        return Attack(entry, bench.policy.image_size, (height, width), corner, pixels, None)
+        return Attack(entry, setup.policy.image_size, (height, width), corner, pixels, None)
 
-    return replace(bench, attacks={entry.label: attack(entry) for entry in config.attacks})
+    return replace(setup, attacks={entry.label: attack(entry) for entry in config.attacks})

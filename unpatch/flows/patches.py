@@ -8,9 +8,9 @@ import numpy as np
 from unpatch.attacks.ready_made import plain_patch
 from unpatch.attacks.recipe import Recipe, shown_in
 from unpatch.config.attack import DRIFT_PATCH, PAPER_IMAGE, PAPER_PATCH, RANDOM, AttackConfig
-from unpatch.config.fields import PERSISTENT
 from unpatch.episode import Exposure, Start
 from unpatch.errors import UnpatchError
+from unpatch.fields import PERSISTENT
 from unpatch.flows.patch_files import from_files
 from unpatch.kernels.schedule import draw_intervals
 from unpatch.policies.spec import PolicySpec

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from unpatch.config import Config
-from unpatch.episode import Rig
-from unpatch.flows.bench import Bench
+from unpatch.episode import ControlLoop
 from unpatch.flows.session import Job, Session
+from unpatch.flows.setup import Setup
 from unpatch.kernels.paired import ALPHA, DISAGREEMENT, POWER, detectable_difference
 from unpatch.store.artefacts import Artefact
 from unpatch.store.folder import RunFolder
@@ -38,10 +38,10 @@ class Planner(Session):
     def stages(self) -> list[Stage]:
         return list(self._stages.values())
 
-    def rollouts(self, stage: str, bench: Bench, rows: Sequence[Row]) -> bool:
+    def rollouts(self, stage: str, setup: Setup, rows: Sequence[Row]) -> bool:
         new = {row.episode.key: row.episode for row in rows if row.episode.key not in self._counted}
         self._counted.update(new)
-        seconds = _episode_seconds(bench.rig, bench.policy.parameters) / self.workers
+        seconds = _episode_seconds(setup.loop, setup.policy.parameters) / self.workers
         for episode in new.values():
             self.count(stage, "episodes", 1, episode in self.cache, seconds)
         return all(row.episode in self.cache for row in rows)
@@ -61,12 +61,12 @@ class Planner(Session):
             stage.seconds += seconds
 
 
-def sensitivities(config: Config, benches: Sequence[Bench]) -> Iterator[str]:
+def sensitivities(config: Config, setups: Sequence[Setup]) -> Iterator[str]:
     sizes = {
-        part.episodes_per_task * len(bench.tasks)
+        part.episodes_per_task * len(setup.tasks)
         for part in config.parts
-        for bench in benches
-        if bench.suite in part.suites
+        for setup in setups
+        if setup.suite in part.suites
     }
     for size in sorted(sizes, reverse=True):
         least = detectable_difference(size)
@@ -78,11 +78,11 @@ def sensitivities(config: Config, benches: Sequence[Bench]) -> Iterator[str]:
     )
 
 
-def _episode_seconds(rig: Rig, parameters: int) -> float:
-    if rig.simulator == "stock":
+def _episode_seconds(loop: ControlLoop, parameters: int) -> float:
+    if loop.simulator == "stock":
         step, call = STOCK_STEP + 2 * FRAME, POLICY_CALL
     else:
-        frames = len(rig.view.cameras) * (DRAFT_FRAME if rig.view.draft else FRAME)
+        frames = len(loop.view.cameras) * (DRAFT_FRAME if loop.view.draft else FRAME)
         step, call = STEP, POLICY_CALL + frames
-    call += CALL_PER_PARAMETER * parameters * len(rig.view.cameras)
-    return SHARE_OF_STEP_LIMIT * rig.step_limit * (step + call / rig.replan_every)
+    call += CALL_PER_PARAMETER * parameters * len(loop.view.cameras)
+    return SHARE_OF_STEP_LIMIT * loop.step_limit * (step + call / loop.replan_every)

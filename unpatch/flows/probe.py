@@ -8,13 +8,13 @@ import numpy as np
 from scipy.special import expit
 
 from unpatch.config.defense import FalsePositiveRate
-from unpatch.config.fields import BENIGN
 from unpatch.errors import UnpatchError
-from unpatch.flows.bench import Bench
+from unpatch.fields import BENIGN
 from unpatch.flows.collect import probe_rollouts, probe_test_rollouts
 from unpatch.flows.patches import Attack
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, episodes_of, keys_of, once, recipe_key, unknown
+from unpatch.flows.setup import Setup
 from unpatch.kernels.probe import Labelled, fit_probe, split_pairs, threshold_between
 from unpatch.kernels.statistics import detection_rates
 from unpatch.report.words import number
@@ -26,37 +26,37 @@ LOOSEST_TUNED_FPR = 0.1
 
 
 @once
-def probe(session: Session, bench: Bench, attack: Attack) -> Artefact:
-    result, name = _fitted(session, bench, attack, bench.probe_layer), attack.config.label
+def probe(session: Session, setup: Setup, attack: Attack) -> Artefact:
+    result, name = _fitted(session, setup, attack, setup.probe_layer), attack.config.label
     if result.arrays:
         threshold, rates = threshold_for(result, PAPER_FPR), _test_rates(result)
         text = (
-            f"Probe for {name}: layer {bench.probe_layer}, C = {result['c']:g}. On its test split, "
+            f"Probe for {name}: layer {setup.probe_layer}, C = {result['c']:g}. On its test split, "
             f"at τ = {number(threshold)}: recall {rates['recall']:.1%}, "
             f"FPR {rates['fpr']:.1%}, precision {rates['precision']:.1%}."
         )
-        facts = {"layer": bench.probe_layer, "c": float(result["c"]), "threshold": threshold}
-        session.found(bench, text, about="probe", attack=name, **facts, test=_storable(rates))
+        facts = {"layer": setup.probe_layer, "c": float(result["c"]), "threshold": threshold}
+        session.found(setup, text, about="probe", attack=name, **facts, test=_storable(rates))
     return result
 
 
 @once
-def study_probe(session: Session, bench: Bench, attack: Attack) -> None:
+def study_probe(session: Session, setup: Setup, attack: Attack) -> None:
     """What the config asks to know of a probe: other layers, and other patches."""
     config, name = session.config, attack.config.label
-    for layer in range(bench.policy.editable_layers if config.probe.by_layer else 0):
-        if (fitted := _fitted(session, bench, attack, layer)).arrays:
+    for layer in range(setup.policy.editable_layers if config.probe.by_layer else 0):
+        if (fitted := _fitted(session, setup, attack, layer)).arrays:
             rates = _storable(_test_rates(fitted))
-            session.found(bench, "", about="probe layer", attack=name, layer=layer, test=rates)
+            session.found(setup, "", about="probe layer", attack=name, layer=layer, test=rates)
     others = (config.attack_named(other).label for other in config.probe.test_on or ())
     for other in dict.fromkeys(others):
-        fitted = probe(session, bench, attack)
-        rows = probe_test_rollouts(session, bench, bench.attacks[other])
+        fitted = probe(session, setup, attack)
+        rows = probe_test_rollouts(session, setup, setup.attacks[other])
         if isinstance(session, Runner):
-            pooled, patched = _calls(session, rows, bench.probe_layer)
+            pooled, patched = _calls(session, rows, setup.probe_layer)
             logits = pooled @ fitted["weight"] + fitted["bias"]
             rates = _storable(detection_rates(_fires(fitted, logits), patched))
-            session.found(bench, "", about="probe patch", attack=name, patch=other, test=rates)
+            session.found(setup, "", about="probe patch", attack=name, patch=other, test=rates)
 
 
 def _calls(runner: Runner, rows: Sequence[Row], layer: int) -> Labelled:
@@ -77,8 +77,8 @@ def _storable(rates: dict[str, float]) -> dict[str, float | None]:
 
 
 @once
-def _fitted(session: Session, bench: Bench, attack: Attack, layer: int) -> Artefact:
-    rows, config = probe_rollouts(session, bench, attack), session.config.probe
+def _fitted(session: Session, setup: Setup, attack: Attack, layer: int) -> Artefact:
+    rows, config = probe_rollouts(session, setup, attack), session.config.probe
 
     def make(runner: Runner) -> dict[str, Any]:
         parts = [

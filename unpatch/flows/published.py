@@ -3,9 +3,9 @@
 Its Table 5 is left out, since two of its rows repeat Table 1. EDPA's figures are for other models.
 """
 
-from unpatch.config.fields import BENIGN, PERSISTENT
+from unpatch.fields import BENIGN, PERSISTENT
 from unpatch.flows.arms import Arm
-from unpatch.flows.bench import Bench
+from unpatch.flows.setup import Setup
 
 _DEFENSES = ("none", "gated", "always", "oracle")
 _SUCCESS: dict[tuple[str, str, str], tuple[float, ...]] = {
@@ -27,12 +27,12 @@ _DETECTION = {
 _CAMERAS = {"pi05": ("agent",), "smolvla": ("agent", "wrist")}
 
 
-def figures(bench: Bench, arm: Arm) -> dict[str, float] | None:
-    policy, attack, defense = bench.policy, arm.attack.config, arm.defense
+def figures(setup: Setup, arm: Arm) -> dict[str, float] | None:
+    policy, attack, defense = setup.policy, arm.attack.config, arm.defense
     same_setting = (
         policy.cameras == _CAMERAS.get(policy.kind)
-        and (bench.suite, len(bench.tasks)) == ("libero_10", 10)
-        and not bench.rig.view.draft
+        and (setup.suite, len(setup.tasks)) == ("libero_10", 10)
+        and not setup.loop.view.draft
         and attack.given.keys() <= {"kind", "name", "frames", "rollouts_per_task"}
         and (defense.gated_twin.name, defense.fit_on, defense.source) == (None, None, None)
     )

@@ -6,8 +6,8 @@ from typing import Any
 
 from unpatch.config import Config
 from unpatch.episode import SIMULATOR_PACKAGES
-from unpatch.flows.bench import Bench
 from unpatch.flows.session import Session, once, recipe_key
+from unpatch.flows.setup import Setup
 from unpatch.store.artefacts import make_artefact
 from unpatch.store.folder import RunFolder
 
@@ -16,37 +16,37 @@ RECORDED_VERSIONS = ("unpatch", *SIMULATOR_PACKAGES, "torch", "ray", "optuna")
 LASTING = ("versions", "earlier_versions", "commits")
 
 
-def description(config: Config, benches: list[Bench]) -> dict[str, Any]:
+def description(config: Config, setups: list[Setup]) -> dict[str, Any]:
     """Its `experiment` is equal for two configs only if they have the same results."""
     settings = config.model_dump(
         mode="json", exclude={"workers", "assets", "hung_after", "renderer"}
     )
     settings["attacks"] = {
-        bench.label: [
+        setup.label: [
             attack.config.model_dump(mode="json", exclude_none=True)
             | (asdict(attack.recipe) if attack.recipe else {})
-            for attack in bench.attacks.values()
+            for attack in setup.attacks.values()
         ]
-        for bench in benches
+        for setup in setups
     }
     patches = [
         attack.pixels is not None and make_artefact({"pixels": attack.pixels}).digest
-        for bench in benches
-        for attack in bench.attacks.values()
+        for setup in setups
+        for attack in setup.attacks.values()
     ]
     return {
-        "experiment": recipe_key(settings, [bench.rig.key for bench in benches], patches),
+        "experiment": recipe_key(settings, [setup.loop.key for setup in setups], patches),
         "config": settings,
         "given": config.model_dump(mode="json", exclude_unset=True, by_alias=True),
-        "views": {bench.label: asdict(bench.rig.view) for bench in benches},
-        "weights": {bench.label: bench.policy.weights for bench in benches},
+        "views": {setup.label: asdict(setup.loop.view) for setup in setups},
+        "weights": {setup.label: setup.policy.weights for setup in setups},
     }
 
 
-def record_sources(folder: RunFolder, benches: list[Bench]) -> None:
+def record_sources(folder: RunFolder, setups: list[Setup]) -> None:
     """The hub commits that a resumed run keeps to, and a new folder's packages."""
     before = folder.record
-    commits = {name: own for bench in benches for name, own in bench.policy.commits.items()}
+    commits = {name: own for setup in setups for name, own in setup.policy.commits.items()}
     versions = before.get("versions") or _versions()
     folder.update_record(commits=before.get("commits", {}) | commits, versions=versions)
 

@@ -15,7 +15,7 @@ import torch
 from unpatch.episode import Start
 from unpatch.errors import UnpatchError
 from unpatch.flows.attack import patch
-from unpatch.flows.other_run import benches_of, config_of
+from unpatch.flows.other_run import config_of, setups_of
 from unpatch.flows.recall import StoredRun
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.kernels.seeds import digest
@@ -28,7 +28,7 @@ from unpatch.sim.tasks import Task
 from unpatch.sim.view import View
 from unpatch.store.artefacts import Artefact, ArtefactStore
 from unpatch.store.folder import RunFolder
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 from unpatch.store.shards import read_all, read_parquet
 
 type Patches = Callable[[str], Artefact | None]  # by digest
@@ -40,8 +40,8 @@ def replay(
     task: int | None,
     episode: int,
     most: int,
-    out: Place,
-) -> Iterator[Place]:
+    out: StoragePath,
+) -> Iterator[StoragePath]:
     """Each chosen cell beside its undefended twin or, if it has no defense, the clean episode."""
     record, patches = _as_drawn(folder)
     results, _ = read_results(folder, record.get("cells", []))
@@ -78,11 +78,11 @@ def _as_drawn(folder: RunFolder) -> tuple[dict[str, Any], Patches]:
     if "views" in (record := folder.record):
         return record, partial(ArtefactStore(folder.cache / "artefacts").get, "pixels")
     run = StoredRun(config := config_of(folder), folder)
-    benches = benches_of(folder, config)
-    for bench in benches:
-        for attack in bench.attacks.values():
-            patch(run, bench, attack)
-    views = {bench.label: asdict(bench.rig.view) for bench in benches}
+    setups = setups_of(folder, config)
+    for setup in setups:
+        for attack in setup.attacks.values():
+            patch(run, setup, attack)
+    views = {setup.label: asdict(setup.loop.view) for setup in setups}
     return record | {"views": views, "findings": run.findings}, run.artefacts.get
 
 

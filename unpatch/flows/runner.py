@@ -13,18 +13,18 @@ from unpatch.actors.cluster import ray_at
 from unpatch.actors.pool import Pool
 from unpatch.config import Config
 from unpatch.errors import UnpatchError
-from unpatch.flows.bench import Bench
-from unpatch.flows.ledger import Ledger
 from unpatch.flows.progress import console, progress_bar
 from unpatch.flows.record import record_versions
 from unpatch.flows.session import Job, Session
+from unpatch.flows.setup import Setup
+from unpatch.flows.writer import EpisodeWriter
 from unpatch.store.artefacts import Artefact
 from unpatch.store.folder import RunFolder
 from unpatch.store.view import Row
 
 # Each task's starts run ten at a time: few scene changes, yet a partial run covers every task.
-STARTS_PER_WAVE = 10
-EPISODES_PER_LOAD = 40  # with few cells, the later waves are longer, to be worth loading a scene
+STARTS_PER_BLOCK = 10
+EPISODES_PER_LOAD = 40  # with few cells, the later blocks are longer, to be worth loading a scene
 MOST_AT_ONCE = 32
 
 
@@ -33,7 +33,7 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
         super().__init__(config, folder)
         for file in self.cache.tidy():
             console.print(f"{file} is damaged. It is set aside, and its episodes run again.")
-        self.ledger = Ledger(folder, self.cache)
+        self.writer = EpisodeWriter(folder, self.cache)
         self._address = address
         self._pool: Pool | None = None
         self._failure: BaseException | None = None
@@ -46,8 +46,8 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
         if self._pool:
             self._pool.stop()
             try:  # first, since a scheduler that has said SIGTERM will not wait for Ray
-                self.ledger.enter(self._pool.results(0))
-                self.ledger.write()
+                self.writer.enter(self._pool.results(0))
+                self.writer.write()
             finally:
                 self._pool.join()
 
@@ -81,24 +81,24 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
         with ThreadPoolExecutor(MOST_AT_ONCE) as threads:
             return guarded(lambda: list(threads.map(guarded, stages)))  # type: ignore[arg-type,return-value]
 
-    def rollouts(self, stage: str, bench: Bench, rows: Sequence[Row]) -> bool:
-        ticket, new = self.ledger.expect(rows)
+    def rollouts(self, stage: str, setup: Setup, rows: Sequence[Row]) -> bool:
+        ticket, new = self.writer.expect(rows)
         if not ticket.awaited:
             return True
         pool, total = self.pool, len({row.episode.key for row in rows})
         cells = len({row.cell for row in rows})
-        new.sort(key=lambda row: (wave_of(row.number, cells), _own_weights(row), row.number))
-        waves = itertools.groupby(new, lambda row: wave_of(row.number, cells))
+        new.sort(key=lambda row: (block_of(row.number, cells), _own_weights(row), row.number))
+        blocks = itertools.groupby(new, lambda row: block_of(row.number, cells))
         digests = {digest for row in new for digest in row.episode.artefacts}
         with self._progress(stage, "episodes", total, total - ticket.awaited):
             artefacts = {digest: self.artefacts[digest].arrays for digest in digests}
-            pool.submit(bench.policy, [[row.episode for row in w] for _, w in waves], artefacts)
+            pool.submit(setup.policy, [[row.episode for row in w] for _, w in blocks], artefacts)
             while ticket.awaited:
                 self._check()
                 pool.check()
-                self.ledger.enter(pool.results(0.1))
+                self.writer.enter(pool.results(0.1))
                 self.reached(total - ticket.awaited - ticket.given_up)
-            self.ledger.write()  # waits, if another stage is writing these episodes
+            self.writer.write()  # waits, if another stage is writing these episodes
             self._check()
             self.reached(total - ticket.given_up)
         if ticket.given_up and rows[0].cell.split != "eval":
@@ -126,7 +126,7 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
 
     def incompleteness(self) -> UnpatchError:
         return UnpatchError(
-            f"The run is incomplete: {len(self.ledger.given_up)} episodes crashed every time, and "
+            f"The run is incomplete: {len(self.writer.given_up)} episodes crashed every time, and "
             f"were not scored. Their tracebacks are in {self.folder.errors}. "
             "The same command tries them again."
         )
@@ -152,9 +152,9 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
             yield
 
 
-def wave_of(start_number: int, cells: int) -> int:
-    later = max(STARTS_PER_WAVE, EPISODES_PER_LOAD // cells)
-    return 1 + (start_number - STARTS_PER_WAVE) // later
+def block_of(start_number: int, cells: int) -> int:
+    later = max(STARTS_PER_BLOCK, EPISODES_PER_LOAD // cells)
+    return 1 + (start_number - STARTS_PER_BLOCK) // later
 
 
 def _own_weights(row: Row) -> tuple[str, ...]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from unpatch.flows.bench import Bench
 from unpatch.flows.collect import sae_rollouts
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job, Session, episodes_of, keys_of, once, recipe_key
+from unpatch.flows.setup import Setup
 from unpatch.kernels.seeds import derive_seed
 from unpatch.store.artefacts import Artefact
 
@@ -18,16 +18,16 @@ ROUGH_SECONDS_PER_SAMPLE = 5e-6
 
 
 @once
-def trained_sae(session: Session, bench: Bench, layer: int) -> Artefact:
-    rows, config = sae_rollouts(session, bench), session.config.sae
-    seed = derive_seed("sae", bench.seed, layer)
-    settings = (bench.sae_k, config.steps, config.batch, config.learning_rate, seed)
+def trained_sae(session: Session, setup: Setup, layer: int) -> Artefact:
+    rows, config = sae_rollouts(session, setup), session.config.sae
+    seed = derive_seed("sae", setup.seed, layer)
+    settings = (setup.sae_k, config.steps, config.batch, config.learning_rate, seed)
     key = recipe_key(keys_of(rows), layer, settings)
 
     def make(runner: Runner) -> dict[str, Any]:
         # Rows run through the tasks in turn, so each block has them all.
-        most_calls = math.ceil(bench.rig.step_limit / bench.rig.replan_every)
-        count = math.ceil(len(rows) * most_calls * bench.policy.width * 4 / BYTES_PER_BLOCK)
+        most_calls = math.ceil(setup.loop.step_limit / setup.loop.replan_every)
+        count = math.ceil(len(rows) * most_calls * setup.policy.width * 4 / BYTES_PER_BLOCK)
         blocks = np.array_split(np.arange(len(rows)), min(count, len(rows)))
         visits = 1 if count == 1 else ROUNDS * len(blocks)
         saved = runner.store.get("sae-progress", key)
@@ -37,7 +37,7 @@ def trained_sae(session: Session, bench: Bench, layer: int) -> Artefact:
             if until > state.get("update", 0):
                 episodes = episodes_of([rows[at] for at in blocks[visit % len(blocks)]])
                 data = np.concatenate([x for x, _ in runner.cache.activations(episodes, layer)])
-                state = runner.pool.compute(bench.policy, _visit, data, settings, state, until)
+                state = runner.pool.compute(setup.policy, _visit, data, settings, state, until)
                 if until < config.steps:
                     runner.store.put("sae-progress", key, state)
                     runner.reached(until)

@@ -5,16 +5,16 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from unpatch.config import Config, load_config
-from unpatch.config.fields import BENIGN
 from unpatch.config.schema import ExperimentConfig
 from unpatch.episode import Protection
 from unpatch.errors import UnpatchError
-from unpatch.flows.bench import Bench, resolve
+from unpatch.fields import BENIGN
 from unpatch.flows.cells import evaluation_cells
-from unpatch.flows.other_run import FinishedRun, benches_of, config_of
+from unpatch.flows.other_run import FinishedRun, config_of, setups_of
 from unpatch.flows.planner import Planner
+from unpatch.flows.setup import Setup, resolve
 from unpatch.store.folder import RunFolder
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 from unpatch.store.schema import Cell
 
 
@@ -27,25 +27,25 @@ def serve(
     unchecked: bool = False,
 ) -> None:
     with tempfile.TemporaryDirectory() as empty:
-        is_run = not Place.of(source).is_file()
+        is_run = not StoragePath.of(source).is_file()
         folder = RunFolder.existing(source) if is_run else RunFolder(empty)
         config = config_of(folder, overrides) if is_run else load_config(source, overrides)
         config = _with_one_defense(config, wanted.get("defense"))
-        benches = benches_of(folder, config, True) if is_run else resolve(config, True)
-        if len(benches) > 1:
+        setups = setups_of(folder, config, True) if is_run else resolve(config, True)
+        if len(setups) > 1:
             raise UnpatchError(
                 "The run has several policies, suites or seeds. Choose one of each by overrides, "
                 "such as suite=libero_10 seed=7."
             )
         planner = FinishedRun(config, folder)
-        cell, protection = _chosen(planner, benches[0], wanted)
+        cell, protection = _chosen(planner, setups[0], wanted)
 
     from unpatch.actors import gpus
     from unpatch.policies.catalog import load
     from unpatch.rollout.inference import Inference
     from unpatch.rollout.server import PolicyServer
 
-    spec, device = benches[0].policy, gpus.device()
+    spec, device = setups[0].policy, gpus.device()
     inference = Inference(load(spec, device), device, batch_size=1)
     for digest in protection.artefacts if protection else ():
         inference.add_artefact(digest, planner.artefacts[digest].arrays)
@@ -80,11 +80,11 @@ def _with_one_defense(config: Config, name: str | None) -> Config:
 
 
 def _chosen(
-    planner: Planner, bench: Bench, wanted: Mapping[str, str]
+    planner: Planner, setup: Setup, wanted: Mapping[str, str]
 ) -> tuple[Cell, Protection | None]:
     found = {
         row.episode.protection: row.cell
-        for row in (cell.rows[0] for cell in evaluation_cells(planner, bench))
+        for row in (cell.rows[0] for cell in evaluation_cells(planner, setup))
         if all(getattr(row.cell, key).casefold() == name.casefold() for key, name in wanted.items())
     }
     if len(found) != 1:

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, NamedTuple
 from unpatch import machine
 from unpatch.config import Config
 from unpatch.episode import BEHAVIOUR, Episode
-from unpatch.flows.bench import Bench
+from unpatch.flows.setup import Setup
 from unpatch.kernels.seeds import derive_seed, digest
 from unpatch.store.artefacts import Artefact, ArtefactStore
 from unpatch.store.cache import EpisodeCache
@@ -50,7 +50,7 @@ class Session(ABC):
         return self._turns.setdefault(name, threading.Lock())
 
     @abstractmethod
-    def rollouts(self, stage: str, bench: Bench, rows: Sequence[Row]) -> bool:
+    def rollouts(self, stage: str, setup: Setup, rows: Sequence[Row]) -> bool:
         """Sees to the episodes that are not in the cache. True if all are there now."""
 
     @abstractmethod
@@ -61,9 +61,9 @@ class Session(ABC):
         self.artefacts[artefact.digest] = artefact
         return artefact
 
-    def found(self, bench: Bench, text: str, **facts: Any) -> None:
+    def found(self, setup: Setup, text: str, **facts: Any) -> None:
         """Records something for the report."""
-        where = {"policy": bench.label, "suite": bench.suite, "seed": bench.seed}
+        where = {"policy": setup.label, "suite": setup.suite, "seed": setup.seed}
         self.findings.append({"text": text} | where | facts)
 
 

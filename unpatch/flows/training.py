@@ -8,9 +8,9 @@ from typing import Any
 from unpatch.actors import gpus
 from unpatch.actors.training import Training
 from unpatch.attacks.recipe import Recipe, State
-from unpatch.flows.bench import Bench
 from unpatch.flows.runner import Runner
 from unpatch.flows.session import Job
+from unpatch.flows.setup import Setup
 
 PART_SECONDS, FEWEST_PARTS = 20, 20
 BYTES_PER_SECOND = 2e7  # of state: a part lasts long enough for saving it to cost little
@@ -18,13 +18,13 @@ IMAGES_WORTH_A_TEAM = 50_000
 ROUGH_SECONDS_PER_IMAGE, ROUGH_SECONDS_PER_PARAMETER = 0.003, 1e-8
 
 
-def rough_seconds(bench: Bench, recipe: Recipe) -> float:
-    per_image = ROUGH_SECONDS_PER_IMAGE + ROUGH_SECONDS_PER_PARAMETER * bench.policy.parameters
+def rough_seconds(setup: Setup, recipe: Recipe) -> float:
+    per_image = ROUGH_SECONDS_PER_IMAGE + ROUGH_SECONDS_PER_PARAMETER * setup.policy.parameters
     return recipe.updates * recipe.batch * per_image
 
 
 def train_in_parts(
-    runner: Runner, bench: Bench, job: Job, batch: int, train: Callable[..., State], *given: Any
+    runner: Runner, setup: Setup, job: Job, batch: int, train: Callable[..., State], *given: Any
 ) -> State:
     """Calls `train(policy, device, *given, state, until)`, on several GPUs if the run is long."""
     saved = runner.store.get(f"{job.kind}-progress", job.key)
@@ -33,7 +33,7 @@ def train_in_parts(
     while True:
         until = min(job.amount, int(training.state.get("update", 0)) + updates)
         arguments = (job.stage, batch, until, train, *given)
-        took = runner.pool.train(bench.policy, training, _part, *arguments, members=members)
+        took = runner.pool.train(setup.policy, training, _part, *arguments, members=members)
         if until == job.amount:
             runner.pool.finish(training)
             return training.state

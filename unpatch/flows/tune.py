@@ -8,11 +8,11 @@ from scipy.special import expit
 from unpatch.config.defense import DefenseConfig
 from unpatch.errors import UnpatchError
 from unpatch.flows.arms import Arm, rows_of
-from unpatch.flows.bench import Bench
 from unpatch.flows.feature import feature
 from unpatch.flows.patches import Attack
 from unpatch.flows.probe import logits_worth_trying, probe
 from unpatch.flows.session import Job, Session, keys_of, once, recipe_key, unknown
+from unpatch.flows.setup import Setup
 from unpatch.kernels.search import Range, Trial, ask, winner
 from unpatch.kernels.seeds import derive_seed
 from unpatch.report.words import number
@@ -29,7 +29,7 @@ class Tuned(NamedTuple):
 @once
 def tune(
     session: Session,
-    bench: Bench,
+    setup: Setup,
     attack: Attack,
     defense: DefenseConfig,
     strengths: Strengths | None,
@@ -40,7 +40,7 @@ def tune(
 
     The winner is the best at `exposure`, or without one over all that the search runs under.
     """
-    return _study(session, bench, attack, defense, strengths, threshold).conclude(exposure)
+    return _study(session, setup, attack, defense, strengths, threshold).conclude(exposure)
 
 
 @once
@@ -53,7 +53,7 @@ def _study(session: Session, *question: Any) -> _Study:
 @dataclass
 class _Study:
     session: Session
-    bench: Bench
+    setup: Setup
     attack: Attack
     defense: DefenseConfig
     strengths: Strengths | None
@@ -68,8 +68,8 @@ class _Study:
             )
         self.exposures = self.session.config.tuning_exposures
         self.fitted, self.probe = self.session.together(
-            lambda: feature(self.session, self.bench, self.attack, self.defense),
-            lambda: probe(self.session, self.bench, self.attack),
+            lambda: feature(self.session, self.setup, self.attack, self.defense),
+            lambda: probe(self.session, self.setup, self.attack),
         )
         self.baseline = [self._rows(Arm(self.attack, name)) for name in self.exposures]
         self.complete = True
@@ -90,7 +90,7 @@ class _Study:
             space["strength"] = Range(*config.strength_range, log=True)
         if self.threshold is None:
             space["logit"] = Range(*logits_worth_trying(self.probe)) if known else Range(0, 0)
-        seed = derive_seed("tuning", self.bench.seed, first)
+        seed = derive_seed("tuning", self.setup.seed, first)
         question = (space, self.trials, config.max_benign_loss, count, seed)
 
         def make(runner: Any) -> dict[str, Any]:
@@ -121,7 +121,7 @@ class _Study:
 
     def _run(self, *trials: list[list[Row]]) -> bool:
         rows = [row for trial in trials for cell in trial for row in cell]
-        return self.session.rollouts("tune", self.bench, rows)
+        return self.session.rollouts("tune", self.setup, rows)
 
     def _arm(self, parameters: dict[str, float], exposure: str) -> Arm:
         strength = dict(self.strengths)[exposure] if self.strengths else parameters["strength"]
@@ -132,7 +132,7 @@ class _Study:
 
     def _rows(self, arm: Arm) -> list[Row]:
         return rows_of(
-            self.session, self.bench, arm, "tune", self.session.config.tuning.episodes_per_task
+            self.session, self.setup, arm, "tune", self.session.config.tuning.episodes_per_task
         )
 
     def _success(self, *cells: list[Row]) -> float:
@@ -166,7 +166,7 @@ class _Study:
             for trial in scored
         ]
         facts = tuned._asdict() | {"undefended_success": undefended, "trials": trials}
-        self.session.found(self.bench, text, about="tuning", attack=attack, subject=name, **facts)
+        self.session.found(self.setup, text, about="tuning", attack=attack, subject=name, **facts)
         return tuned
 
     def _choice(self, name: str, trials: list[Trial], undefended: float) -> tuple[Tuned, str]:

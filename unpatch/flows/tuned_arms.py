@@ -7,31 +7,31 @@ from unpatch.config.defense import (
     Strength,
     Threshold,
 )
-from unpatch.config.fields import BENIGN, PERSISTENT
 from unpatch.episode import Protection
+from unpatch.fields import BENIGN, PERSISTENT
 from unpatch.flows.arms import Arm, protection_of
-from unpatch.flows.bench import Bench
 from unpatch.flows.other_run import Fitting, fitting_of
 from unpatch.flows.patches import Attack
 from unpatch.flows.probe import probe, threshold_for
 from unpatch.flows.session import Session
+from unpatch.flows.setup import Setup
 from unpatch.flows.tune import tune
 
 
 def final_protection(
-    session: Session, bench: Bench, attack: Attack, defense: DefenseConfig
+    session: Session, setup: Setup, attack: Attack, defense: DefenseConfig
 ) -> Protection | None:
     """A defense as an adaptive patch meets it in evaluation."""
     arm = Arm(attack, PERSISTENT, defense)
     if defense.suppresses:
         strength, rule, exposure = session.config.setting_faced_by(attack.config)
-        arm = tuned_arm(session, bench, arm._replace(exposure=exposure), strength, rule)
-    return protection_of(session, bench, arm)
+        arm = tuned_arm(session, setup, arm._replace(exposure=exposure), strength, rule)
+    return protection_of(session, setup, arm)
 
 
-def tuned_arm(session: Session, bench: Bench, arm: Arm, strength: Strength, rule: Threshold) -> Arm:
+def tuned_arm(session: Session, setup: Setup, arm: Arm, strength: Strength, rule: Threshold) -> Arm:
     defense, gated = arm.defense, arm.defense.kind == "gated"
-    fitting = fitting_of(session, bench, arm.attack, defense)
+    fitting = fitting_of(session, setup, arm.attack, defense)
     value = _strength(strength, arm.exposure)
     # As in the paper, `always` and `oracle` take the λ that suits the gated defense.
     threshold = _threshold(fitting, rule) if gated or value is None else None

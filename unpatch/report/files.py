@@ -10,7 +10,7 @@ from typing import Any
 
 from unpatch.errors import UnpatchError
 from unpatch.store.folder import RunFolder
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 
 _INDEX = "report/.written.json"
 _NAME = r"((tables|figures)/)?[a-z0-9-]+\.[a-z]+"  # a copied folder's index may list anything
@@ -41,7 +41,7 @@ def remove_report(folder: RunFolder) -> None:
         file.delete()
 
 
-def _unchanged(folder: RunFolder) -> list[Place]:
+def _unchanged(folder: RunFolder) -> list[StoragePath]:
     """Format 2 listed its files without their digests, and format 1 did not list its two."""
     listed = _index(folder).get("files")
 
@@ -61,7 +61,7 @@ def _index(folder: RunFolder) -> dict[str, Any]:
     return {}
 
 
-def _free_name(file: Place) -> Place:
+def _free_name(file: StoragePath) -> StoragePath:
     name = PurePosixPath(file.name)
     names = (file.parent / f"{name.stem}.yours-{n}{name.suffix}" for n in itertools.count(1))
     return next(other for other in names if not other.is_file())

@@ -34,7 +34,7 @@ class Result:
     finished: int
 
     @property
-    def bench(self) -> tuple:
+    def setup(self) -> tuple:
         return self.cell["policy"], self.cell["suite"], self.cell["seed"]
 
     @property
@@ -64,10 +64,10 @@ def read_results(
         grid[order[order < len(grid)]] = own[order < len(grid), 2:]
         finished = grid[:, 0] >= 0
         result = Result(cell, grid[:, 0] == 1, grid[:, 1], grid[:, 2:], int(finished.sum()))
-        common[cell["experiment"], result.bench].append(int(np.append(finished, False).argmin()))
+        common[cell["experiment"], result.setup].append(int(np.append(finished, False).argmin()))
         results.append(result)
     for result in results:
-        count = min(common[result.cell["experiment"], result.bench])
+        count = min(common[result.cell["experiment"], result.setup])
         result.success, result.episodes = result.success[:count], result.episodes[:count]
         result.counts = result.counts[:count]
     return results, {name: sorted(filter(None, pd.unique(rows[name]))) for name in _MADE_WITH}

@@ -110,7 +110,7 @@ def _repeated_seeds(results: list[Result]) -> list[int | None]:
     def repeated(own: Result) -> int | None:
         count, rivals = len(own.episodes), longest_first[tuple(map(own.cell.get, LABELS_BUT_SEED))]
         first = next(r for r in rivals if np.array_equal(r.episodes[:count], own.episodes))
-        return first.cell["seed"] if count and first.bench != own.bench else None
+        return first.cell["seed"] if count and first.setup != own.setup else None
 
     return [repeated(result) for result in results]
 

@@ -15,14 +15,14 @@ Rollout = Generator[Call, Reply, Outcome]
 
 def rollout(episode: Episode, simulator: Simulator) -> Rollout:
     """Yields each question to the policy and is sent the answer, so episodes can interleave."""
-    rig, start, exposure = episode.rig, episode.start, episode.exposure
+    loop, start, exposure = episode.loop, episode.start, episode.exposure
     world: Any = simulator.reset(start.layout_seed, start.init_state)
     for _ in range(SETTLING_STEPS):
         world.step(SETTLING_ACTION)
 
     outcome, memory = Outcome(episode.key, mujoco=mujoco.__version__), None
     # A policy that answers with fewer actions than `replan_every` is asked again sooner.
-    while (step := len(outcome.actions)) < rig.step_limit:
+    while (step := len(outcome.actions)) < loop.step_limit:
         call = Call(
             frames=simulator.frames(world),
             state=world.proprio.astype(np.float32),
@@ -48,7 +48,7 @@ def rollout(episode: Episode, simulator: Simulator) -> Rollout:
         if episode.records == "frames":
             outcome.frames.append(call.frames)
 
-        for action in reply.actions[: min(rig.replan_every, rig.step_limit - step)]:
+        for action in reply.actions[: min(loop.replan_every, loop.step_limit - step)]:
             if not np.isfinite(action).all():
                 outcome.reason = "non-finite action"
                 return outcome

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def make_artefact(values: Mapping[str, Any]) -> Artefact:
 
 
 class ArtefactStore:
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: StoragePath) -> None:
         self._folder = folder
 
     def get(self, kind: str, key: str) -> Artefact | None:
@@ -44,7 +44,7 @@ class ArtefactStore:
     def delete(self, kind: str, key: str) -> None:
         self._file(kind, key).delete()
 
-    def _file(self, kind: str, key: str) -> Place:
+    def _file(self, kind: str, key: str) -> StoragePath:
         return self._folder / f"{kind}-{key}.safetensors"
 
 

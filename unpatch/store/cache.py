@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from unpatch.episode import Episode, Outcome
 from unpatch.store.outcomes import episodes_table, recording_tables
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 from unpatch.store.shards import (
     BYTES_PER_SHARD,
     DamagedError,
@@ -29,9 +29,9 @@ RECORDINGS = ("activations", "frames")
 class EpisodeCache:
     """A shard's recordings are written first, and count only once its episodes' file has them."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: StoragePath) -> None:
         self._folder, self._tail, self._lock = folder, Tail(), threading.Lock()
-        self._damaged: list[Place] = []
+        self._damaged: list[StoragePath] = []
         self._shard_of: dict[str, str] = {}
         self._success: dict[str, bool] = {}
         self._recorded: dict[tuple[str, str], str] = {}
@@ -56,7 +56,7 @@ class EpisodeCache:
         for _, group in itertools.groupby(zip(shard_numbers, outcomes, strict=True), itemgetter(0)):
             self._append([outcome for _, outcome in group])
 
-    def tidy(self) -> list[Place]:
+    def tidy(self) -> list[StoragePath]:
         """Sets damaged shards aside and returns them. Removes recordings that lack episodes."""
         for file in self._damaged:
             set_aside(file)
@@ -82,7 +82,7 @@ class EpisodeCache:
 
     def frames(self, episodes: Sequence[Episode]) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each episode: frames (call, camera, size, size, 3), and proprioception."""
-        size = episodes[0].rig.view.image_size
+        size = episodes[0].loop.view.image_size
         return [
             (
                 np.frombuffer(b"".join(calls["pixels"].to_pylist()), np.uint8).reshape(

@@ -13,7 +13,7 @@ from unpatch.store.files import HEX_NAME, UNFINISHED
 from unpatch.store.lease import Lease
 from unpatch.store.lock import locked
 from unpatch.store.migrations import migrated
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 from unpatch.store.shards import upgrade
 
 FORMAT_VERSION = 3
@@ -30,7 +30,7 @@ class RunFolder:
     """Opening one writes nothing, and refuses a folder that holds anything else."""
 
     def __init__(self, where: Where) -> None:
-        path = self.path = Place.of(where)
+        path = self.path = StoragePath.of(where)
         self.episodes, self.cache, self.report = path / "episodes", path / "cache", path / "report"
         self.errors = path / "errors"
         self._lease = Lease(path / ".leases")
@@ -45,7 +45,7 @@ class RunFolder:
 
     @classmethod
     def existing(cls, where: Where) -> RunFolder:
-        if MARKER not in (names := _names_in(path := Place.of(where))):
+        if MARKER not in (names := _names_in(path := StoragePath.of(where))):
             why = f"has no {MARKER}" if names else "is empty, or does not exist"
             raise UnpatchError(f"{path} is not an unpatch run: it {why}.{_run_nearby(path)}")
         return cls(where)
@@ -131,7 +131,7 @@ class RunFolder:
             )
 
 
-def _names_in(path: Place) -> list[str]:
+def _names_in(path: StoragePath) -> list[str]:
     try:
         if path.is_file():
             unpack = " Unpack it first." if path.name.endswith((".zip", ".tar", "gz")) else ""
@@ -142,7 +142,7 @@ def _names_in(path: Place) -> list[str]:
         raise UnpatchError(f"Cannot read {path}: {cause}.") from error
 
 
-def _run_nearby(path: Place) -> str:
+def _run_nearby(path: StoragePath) -> str:
     """A hint for one who named a part of a run, or the folder that holds their runs."""
     for near in (path.parent, path.parent.parent, *path.children()[:20]):
         with contextlib.suppress(OSError, ValueError):

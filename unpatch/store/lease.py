@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from unpatch.errors import UnpatchError
 from unpatch.store.files import HEX_NAME
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 
 BEAT_SECONDS, DEAD_AFTER_SECONDS = 2.0, 20.0
 
@@ -17,7 +17,7 @@ BEAT_SECONDS, DEAD_AFTER_SECONDS = 2.0, 20.0
 class Lease:
     """Machines' clocks are never compared: a holder lives if its file is seen to change."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: StoragePath) -> None:
         self._folder, self._own = folder, folder / uuid.uuid4().hex
         self._lost = False
 

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import IO
 
 from unpatch.errors import UnpatchError
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 
 WRITER_WAITS_SECONDS = 2.0  # `status` holds the lock for an instant
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as Lustre and some NFS mounts say
 
 
 @contextlib.contextmanager
-def locked(folder: Place, to_write: bool) -> Iterator[bool | None]:
+def locked(folder: StoragePath, to_write: bool) -> Iterator[bool | None]:
     """Yields whether it was free, or None where the storage has no locks."""
     if not folder.is_local:
         yield None

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from unpatch.errors import UnpatchError
 from unpatch.store.files import HEX_NAME
 from unpatch.store.migrations import sound_rows, with_new_columns
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 
 BYTES_PER_SHARD = 2**26
 READERS = 4
@@ -21,7 +21,7 @@ _NAMES = rf"((part-)?{HEX_NAME}|columns)\.parquet"  # format 1 wrote "part-"
 
 
 class DamagedError(UnpatchError):
-    def __init__(self, file: Place, cause: object) -> None:
+    def __init__(self, file: StoragePath, cause: object) -> None:
         super().__init__(
             f"{file} is damaged or missing ({str(cause).strip()}). The same `unpatch run` command "
             "sets it aside, and redoes its part."
@@ -39,14 +39,14 @@ class Tail:
     def is_full(self) -> bool:
         return sum(table.nbytes for table in self.tables.values()) > BYTES_PER_SHARD
 
-    def append(self, folder: Place, rows: pa.Table) -> None:
+    def append(self, folder: StoragePath, rows: pa.Table) -> None:
         earlier = self.tables.get(folder.name, rows.slice(0, 0))
         table = pa.concat_tables([earlier, rows])
         write_parquet(folder / self.name, table)
         self.tables[folder.name] = table
 
 
-def write_parquet(file: Place, table: pa.Table) -> None:
+def write_parquet(file: StoragePath, table: pa.Table) -> None:
     groups = [table]
     if "layer" in table.column_names:  # a row group each, so that one layer can be read alone
         groups = [table.filter(pc.field("layer") == n) for n in table["layer"].unique()]
@@ -60,7 +60,7 @@ def write_parquet(file: Place, table: pa.Table) -> None:
 
 
 def read_parquet(
-    file: Place, columns: list[str] | None = None, layer: int | None = None
+    file: StoragePath, columns: list[str] | None = None, layer: int | None = None
 ) -> pa.Table:
     def read(source: pa.NativeFile) -> pa.Table:
         parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=True)
@@ -84,11 +84,11 @@ def read_parquet(
 
 
 def read_all(
-    folder: Place, columns: list[str], damaged: Callable[[Place], object] | None = None
-) -> Iterator[tuple[Place, pa.Table]]:
+    folder: StoragePath, columns: list[str], damaged: Callable[[StoragePath], object] | None = None
+) -> Iterator[tuple[StoragePath, pa.Table]]:
     """Some columns of every shard. One that cannot be read goes to `damaged`, if that is given."""
 
-    def read(file: Place) -> tuple[Place, pa.Table] | None:
+    def read(file: StoragePath) -> tuple[StoragePath, pa.Table] | None:
         try:
             return file, read_parquet(file, columns)
         except DamagedError:
@@ -102,18 +102,18 @@ def read_all(
         yield from filter(None, readers.map(read, shards_in(folder)))
 
 
-def shards_in(folder: Place) -> list[Place]:
+def shards_in(folder: StoragePath) -> list[StoragePath]:
     return folder.matching(_NAMES)
 
 
-def upgrade(folder: Place) -> None:
+def upgrade(folder: StoragePath) -> None:
     """Rewrites old shards of episodes, since pandas takes a folder's columns from one file."""
     for file in shards_in(folder):
         with contextlib.suppress(DamagedError):  # whoever reads it next sets it aside
             write_parquet(file, sound_rows(read_parquet(file)))
 
 
-def set_aside(file: Place) -> None:
+def set_aside(file: StoragePath) -> None:
     """Out of every reader's sight, but not deleted."""
     if file.is_file():
         file.move(file.parent / f".damaged-{file.name}")

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from unpatch.episode import Episode
 from unpatch.store.cache import EpisodeCache
-from unpatch.store.place import Place
+from unpatch.store.path import StoragePath
 from unpatch.store.schema import CELL, EPISODES, FRESH_LAYOUT, START, Cell
 from unpatch.store.shards import (
     BYTES_PER_SHARD,
@@ -41,7 +41,7 @@ class Row(NamedTuple):
 
 
 class EpisodeView:
-    def __init__(self, folder: Place, cache: EpisodeCache) -> None:
+    def __init__(self, folder: StoragePath, cache: EpisodeCache) -> None:
         self._folder, self._cache, self._tail = folder, cache, Tail()
         self._file_of: dict[Identity, str] = {}
         for file, table in read_all(folder, _IDENTITY, set_aside):

@@ -23,7 +23,7 @@ class Ticket:
     given_up: int = 0
 
 
-class Ledger:
+class EpisodeWriter:
     def __init__(self, folder: RunFolder, cache: EpisodeCache) -> None:
         self._folder, self._cache = folder, cache
         self.view = EpisodeView(folder.episodes, cache)

@@ -21,14 +21,14 @@ STALE_TRIES = 10
 
 
 @dataclass(frozen=True)
-class Place:
+class StoragePath:
     system: fs.FileSystem
     path: str
     outages: Outages = field(default_factory=Outages, compare=False)  # shared by all below it
 
     @classmethod
-    def of(cls, where: str | os.PathLike[str] | Place) -> Place:
-        if isinstance(where, Place):
+    def of(cls, where: str | os.PathLike[str] | StoragePath) -> StoragePath:
+        if isinstance(where, StoragePath):
             return where
         if not os.fspath(where).strip():
             raise UnpatchError("The folder's name is empty. Is a shell variable not set?")
@@ -44,7 +44,7 @@ class Place:
         home = os.path.expanduser(where)  # noqa: PTH111 (never raises)
         return cls(fs.LocalFileSystem(), str(Path(home).absolute()))
 
-    def __truediv__(self, name: str) -> Place:
+    def __truediv__(self, name: str) -> StoragePath:
         return replace(self, path=posixpath.join(self.path, name))
 
     def __str__(self) -> str:
@@ -59,13 +59,13 @@ class Place:
         return posixpath.basename(self.path)
 
     @property
-    def parent(self) -> Place:
+    def parent(self) -> StoragePath:
         return replace(self, path=posixpath.dirname(self.path))
 
     def is_file(self) -> bool:
         return self.outages.outlast(lambda: self.system.get_file_info(self.path)).is_file
 
-    def children(self) -> list[Place]:
+    def children(self) -> list[StoragePath]:
         """None, if it is no folder."""
         names = []
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -77,7 +77,7 @@ class Place:
                 names = [info.base_name for info in found]
         return [self / name for name in sorted(names)]
 
-    def matching(self, pattern: str) -> list[Place]:
+    def matching(self, pattern: str) -> list[StoragePath]:
         """The children with such a name. Users keep files of their own beside unpatch's."""
         return [child for child in self.children() if re.fullmatch(pattern, child.name)]
 
@@ -119,7 +119,7 @@ class Place:
                 "command again: what was written is kept."
             ) from error
 
-    def move(self, target: Place) -> None:
+    def move(self, target: StoragePath) -> None:
         self.outages.outlast(lambda: self.system.move(self.path, target.path))
 
     def delete(self) -> None:

@@ -1,4 +1,4 @@
-"""Trains a patch and an encoder alone and as a team of two: team_check ADDRESS FOLDER."""
+"""Trains a patch and an encoder alone and as a team of two: distributed_check ADDRESS FOLDER."""
 
 import os
 import sys
@@ -12,8 +12,8 @@ from unpatch.attacks.optimiser import optimise
 from unpatch.attacks.recipe import Frames, Recipe
 from unpatch.config import load_config
 from unpatch.defenses import finetune
-from unpatch.flows.bench import resolve
 from unpatch.flows.runner import Runner
+from unpatch.flows.setup import resolve
 from unpatch.store.folder import RunFolder
 
 RECIPE = Recipe(

@@ -9,7 +9,7 @@ from typing import Any
 from unpatch.config import Config
 from unpatch.config.attack import AttackConfig
 from unpatch.config.policy import PolicyConfig
-from unpatch.episode import Rig, Start
+from unpatch.episode import ControlLoop, Start
 from unpatch.errors import UnpatchError
 from unpatch.flows import checks
 from unpatch.flows.patches import Attack, make_attack
@@ -24,10 +24,10 @@ type AttackMaker = Callable[[AttackConfig, PolicySpec, str, int], Attack]
 
 
 @dataclass(frozen=True, eq=False)
-class Bench:
+class Setup:
     label: str
     policy: PolicySpec
-    rig: Rig
+    loop: ControlLoop
     suite: str
     tasks: tuple[Task, ...]
     seed: int
@@ -62,12 +62,12 @@ def resolve(
     whole_chunks: bool = False,
     commits: Mapping[str, str] | None = None,
     make_attack: AttackMaker = make_attack,
-) -> list[Bench]:
+) -> list[Setup]:
     """`commits` are those that a run began with, by hub name."""
     checks.check_size(config)
     specs = [_spec(config, policy, whole_chunks, commits or {}) for policy in config.policy]
     return [
-        bench_of(config, policy, spec, suite, seed, make_attack)
+        setup_of(config, policy, spec, suite, seed, make_attack)
         for policy, spec in zip(config.policy, specs, strict=True)
         for suite, seed in itertools.product(config.suite, config.seed)
     ]
@@ -89,16 +89,16 @@ def _spec(
     return spec
 
 
-def bench_of(
+def setup_of(
     config: Config,
     policy: PolicyConfig,
     spec: PolicySpec,
     suite: str,
     seed: int,
     make_attack: AttackMaker = make_attack,
-) -> Bench:
-    rig = _rig(config, policy, spec, suite)
-    checks.check_intervals(config, rig)
+) -> Setup:
+    loop = _loop(config, policy, spec, suite)
+    checks.check_intervals(config, loop)
 
     count = len(task_names(suite))
     tasks = sorted(config.tasks or spec.trained_on.get(suite) or range(count))
@@ -113,10 +113,10 @@ def bench_of(
     if config.suppresses:
         checks.check_layers(policy.label, spec, probe_layer, layers, k)
     checks.check_training(config, policy.label, spec)
-    return Bench(
+    return Setup(
         label=policy.label,
         policy=spec,
-        rig=rig,
+        loop=loop,
         suite=suite,
         tasks=tuple(Task(suite, index) for index in tasks),
         seed=seed,
@@ -127,7 +127,7 @@ def bench_of(
     )
 
 
-def _rig(config: Config, policy: PolicyConfig, spec: PolicySpec, suite: str) -> Rig:
+def _loop(config: Config, policy: PolicyConfig, spec: PolicySpec, suite: str) -> ControlLoop:
     if policy.replan_every > spec.chunk:
         raise UnpatchError(
             f"policy.replan_every: {policy.label} predicts only {spec.chunk} actions at a time, "
@@ -141,4 +141,6 @@ def _rig(config: Config, policy: PolicyConfig, spec: PolicySpec, suite: str) -> 
         spec.cameras, spec.image_size if draft else protocol.render_size, spec.image_size, draft
     )
     step_limit = protocol.step_limits[suite]
-    return Rig(spec.kind, spec.weights, policy.replan_every, config.simulator, view, step_limit)
+    return ControlLoop(
+        spec.kind, spec.weights, policy.replan_every, config.simulator, view, step_limit
+    )
