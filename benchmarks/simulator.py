@@ -6,9 +6,9 @@ import mujoco
 import numpy as np
 from timing import seconds, show
 
+from unpatch.policies.mini.expert import current_skill
+from unpatch.policies.mini.expert.skills import action_for
 from unpatch.sim.control import SUBSTEPS
-from unpatch.sim.expert import current_skill
-from unpatch.sim.expert.skills import action_for
 from unpatch.sim.libero import make_env
 from unpatch.sim.render import Renderer
 from unpatch.sim.scene import Scene

@@ -15,8 +15,8 @@ from unpatch.defenses import finetune, repair
 from unpatch.defenses.adaptive import optimise_against
 from unpatch.episode import Call, Exposure, Protection
 from unpatch.flows import sae
-from unpatch.flows.mini.imitation import Imitation
 from unpatch.policies.catalog import describe, load
+from unpatch.policies.mini.imitation import Imitation
 from unpatch.policies.mini.policy import checkpoint_bytes
 from unpatch.policies.mini.shape import CHUNK
 from unpatch.policies.spec import Use

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from unpatch.policies.mini.expert import current_skill
+from unpatch.policies.mini.expert.skills import action_for
 from unpatch.sim import culling, gl
-from unpatch.sim.expert import current_skill
-from unpatch.sim.expert.skills import action_for
 from unpatch.sim.render import Renderer
 from unpatch.sim.scene import Scene
 from unpatch.sim.tasks import Task

@@ -9,8 +9,8 @@ import pytest
 
 from unpatch.episode import ControlLoop, Episode, Start
 from unpatch.kernels.seeds import digest
-from unpatch.sim.expert import current_skill
-from unpatch.sim.expert.skills import action_for
+from unpatch.policies.mini.expert import current_skill
+from unpatch.policies.mini.expert.skills import action_for
 from unpatch.sim.libero import make_env
 from unpatch.sim.render import Renderer
 from unpatch.sim.scene import Scene

@@ -58,6 +58,6 @@ def train_mini(
         blind: Train the twin that gets no images.
         task: A LIBERO-10 task to learn; may be repeated. All ten unless given.
     """
-    from unpatch.flows.mini.retrain import retrain
+    from unpatch.flows.train_mini import retrain
 
     print(f"Wrote {retrain(out, episodes_per_task, steps, seed, blind, task)}")

@@ -11,14 +11,14 @@ import torch
 from unpatch import machine
 from unpatch.actors import gpus
 from unpatch.errors import UnpatchError
-from unpatch.flows.mini.demonstrations import record
-from unpatch.flows.mini.imitation import Imitation
 from unpatch.flows.progress import console, progress_bar
+from unpatch.policies.mini.demonstrations import record
+from unpatch.policies.mini.expert import PLANS
+from unpatch.policies.mini.imitation import Imitation
 from unpatch.policies.mini.policy import checkpoint_bytes
 from unpatch.policies.mini.shape import CHUNK, IMAGE_SIZE
 from unpatch.policies.paths import refuse_remote_target
 from unpatch.sim.assets import find_assets
-from unpatch.sim.expert import PLANS
 from unpatch.sim.tasks import Task
 from unpatch.store.files import atomically, write_atomically
 

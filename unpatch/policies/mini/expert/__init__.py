@@ -2,7 +2,7 @@
 
 from math import pi
 
-from unpatch.sim.expert.skills import (
+from unpatch.policies.mini.expert.skills import (
     MICROWAVE_TILT,
     Carry,
     CloseDrawer,

@@ -8,8 +8,8 @@ import mujoco
 import numpy as np
 
 from unpatch.kernels.seeds import layout_seed
-from unpatch.sim.expert import current_skill
-from unpatch.sim.expert.skills import CLOSE, action_for
+from unpatch.policies.mini.expert import current_skill
+from unpatch.policies.mini.expert.skills import CLOSE, action_for
 from unpatch.sim.render import Renderer
 from unpatch.sim.scene import Scene, World
 from unpatch.sim.tasks import SETTLING_ACTION, SETTLING_STEPS, Task

@@ -1,1 +1,0 @@
-"""Retrains the bundled policy from the scripted expert."""
