@@ -20,6 +20,7 @@ def require_linux() -> None:
 
 
 def cores() -> int:
+    """Returns the number of cores that the process may use."""
     limits = [os.process_cpu_count() or 1, *_slurm("CPUS_ON_NODE")]
     for group in _cgroups("cpu"):
         quota = _numbers(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
@@ -29,7 +30,7 @@ def cores() -> int:
 
 
 def memory() -> int:
-    """The bytes that are free now, within the process's limits."""
+    """Returns the bytes that are free now, within the process's limits."""
     import psutil
 
     # SLURM counts in mebibytes, and its 0 means the whole node.
@@ -41,16 +42,18 @@ def memory() -> int:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The process's control group and those above it, in version 1 or 2. Each may set a limit."""
+    """Yields the process's cgroup and those above it, in version 1 or 2. Each may set a limit."""
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            yield from (CGROUP_ROOT / controllers / group for group in (own, *own.parents))
+            innermost = Path(path.lstrip("/"))
+            yield from (
+                CGROUP_ROOT / controllers / group for group in (innermost, *innermost.parents)
+            )
 
 
 def _numbers(*files: Path) -> list[int]:
-    """Leaves out "max" and -1, which mean no limit."""
+    """Reads the whole numbers in these files, without "max" and -1, which mean no limit."""
     words = (
         word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()
     )
@@ -58,6 +61,6 @@ def _numbers(*files: Path) -> list[int]:
 
 
 def _slurm(name: str) -> list[int]:
-    """What the job was granted, which holds also where SLURM does not enforce it."""
+    """Reads a limit of the SLURM job, which is kept to even where SLURM does not enforce it."""
     value = os.environ.get(f"SLURM_{name}", "")
     return [int(value)] if value.isdecimal() else []

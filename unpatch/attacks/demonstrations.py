@@ -7,7 +7,7 @@ import numpy as np
 
 from unpatch.attacks.data_sets.demonstration import Demonstration
 from unpatch.attacks.data_sets.formats import demonstrations_at
-from unpatch.attacks.data_sets.scenes import Camera, Openings
+from unpatch.attacks.data_sets.scenes import Camera, FirstFrames
 from unpatch.attacks.recipe import Frames
 from unpatch.errors import UnpatchError
 from unpatch.kernels.seeds import derive_seed
@@ -26,12 +26,15 @@ def read_frames(
     seed: int,
     note: Callable[[str], None] = print,
 ) -> Frames:
-    """A seeded sample of the frames that show these tasks, as the policy would see them."""
+    """Returns a seeded sample of the frames that show these tasks, as the policy would see them.
+
+    `place` is a file or a folder. `note` is called with a warning if the scenes are not recognised.
+    """
     found = demonstrations_at(place, tasks)
     task_of = {shown: task for shown in found if (task := _task_of(shown, tasks))}
     by_task = {task: [shown for shown in task_of if task_of[shown] == task] for task in tasks}
     _check_each_has_one_source(place, by_task)
-    cameras = {task: _cameras(task, own, view) for task, own in by_task.items()}
+    cameras = {task: _cameras(task, episodes, view) for task, episodes in by_task.items()}
     if strange := [task for task in tasks if not _is_recognised(cameras[task])]:
         note(
             f"The frames in {place.name} do not look like LIBERO's scenes for the tasks "
@@ -53,10 +56,10 @@ def read_frames(
 
 
 def _task_of(shown: Demonstration, wanted: Sequence[Task]) -> Task | None:
-    """None, if it shows another task than these."""
+    """Returns the wanted task that a demonstration shows, or None if it shows another."""
     if not len(shown.states):
         return None
-    likely = shown.tasks if len(shown.tasks) == 1 else Openings([shown]).likeliest(shown.tasks)
+    likely = shown.tasks if len(shown.tasks) == 1 else FirstFrames([shown]).likeliest(shown.tasks)
     if not set(likely) & set(wanted):
         return None
     task, *twins = (task for task in likely if task.suite == wanted[0].suite)
@@ -70,15 +73,15 @@ def _task_of(shown: Demonstration, wanted: Sequence[Task]) -> Task | None:
 
 
 def _check_each_has_one_source(place: Path, by_task: dict[Task, list[Demonstration]]) -> None:
-    if lacking := [task for task, own in by_task.items() if not own]:
-        present = [task for task, own in by_task.items() if own]
+    if lacking := [task for task, episodes in by_task.items() if not episodes]:
+        present = [task for task, episodes in by_task.items() if episodes]
         remedy = f", or set `tasks: [{_numbers(present)}]`" if present else ""
         raise UnpatchError(
             f"{place} has no demonstrations of these {lacking[0].suite} tasks: "
             f"{_numbers(lacking)}. The first is {lacking[0].name}. Download them{remedy}."
         )
-    for task, own in by_task.items():
-        if len(sources := sorted({shown.source for shown in own})) > 1:
+    for task, episodes in by_task.items():
+        if len(sources := sorted({shown.source for shown in episodes})) > 1:
             raise UnpatchError(
                 f"{place} holds {task.suite} task {task.index} more than once: in {sources[0]} "
                 f"and in {sources[1]}. Give the folder of the one that you mean."
@@ -86,11 +89,11 @@ def _check_each_has_one_source(place: Path, by_task: dict[Task, list[Demonstrati
 
 
 def _cameras(task: Task, demonstrations: Sequence[Demonstration], view: View) -> list[Camera]:
-    cameras = Openings(demonstrations).cameras(task, view.cameras)
+    cameras = FirstFrames(demonstrations).cameras(task, view.cameras)
     for shown in demonstrations:
         if shown.states.shape[1:] != (8,) or not np.isfinite(shown.states).all():
             raise UnpatchError(f"The states in {shown.source} are not 8 finite values: {STATE}.")
-    # Eight values may also be joint angles, or have a quaternion. All zero, they claim nothing.
+    # Eight values may also be joint angles, or hold a quaternion. States of all zeros are accepted.
     start = np.median([np.abs(shown.states[0]) for shown in demonstrations], axis=0)
     points_down = abs(np.linalg.norm(start[3:6]) - np.pi) < MOST_TILT
     plausible = points_down and start[6:].max() < WIDEST_FINGER

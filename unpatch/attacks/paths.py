@@ -16,7 +16,7 @@ def check_exists(path: Path, remedy: str = "") -> None:
 
 
 def why_unreadable(file: Path) -> str | None:
-    """For a file that its reader has failed on: the cause, if that is not its format."""
+    """Explains why a reader failed on a file, or returns None if the cause is its content."""
     try:
         refuse_lfs_pointer(file)
     except UnpatchError as error:

@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""The command-line application, and the argument types that its commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +17,7 @@ Port = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))]
 
 
 def load(config: Path, overrides: tuple[str, ...]) -> Any:
+    """Loads a config. The import is inside, so that `--help` starts quickly."""
     from unpatch.config import load_config
 
     return load_config(config, overrides)

@@ -20,7 +20,7 @@ def doctor(
     Args:
         address: HOST:PORT of a cluster's head, to check every node.
         out: A run folder, to check that it can be written.
-        renderer: As in a config. `gpu` draws on each GPU in several processes at once.
+        renderer: The renderer to check. `gpu` draws on each GPU in several processes at once.
     """
     from unpatch.flows.doctor import doctor
 
@@ -57,17 +57,17 @@ def node(
     cores: Index | None = None,
     gpus: Index | None = None,
 ) -> None:
-    """Be a node of a cluster until stopped. Prints the head's address when it is up.
+    """Run a node of a cluster until stopped. Prints the head's address when it is up.
 
     Args:
         join: HOST:PORT of the head. Without it, this node is the head.
         host: This machine's name or address, as the other nodes reach it. Without it, a head
             keeps to loopback, and another node takes the address that faces the head.
-        port: The head's own. 0 takes a free one.
-        cores: For simulators. All that this process may use, unless given.
-        gpus: All that it may use, unless given.
+        port: The port that the head listens on. 0 takes a free one.
+        cores: How many cores to offer to simulators. By default, all that this process may use.
+        gpus: How many GPUs to offer. By default, all that this process may use.
     """
     from unpatch.actors.cluster import run_node
 
-    with contextlib.suppress(KeyboardInterrupt):  # which is how it is meant to end
+    with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C is the normal way to stop a node
         run_node(join, host, port, cores, gpus, lambda address: print(address, flush=True))

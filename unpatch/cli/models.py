@@ -29,7 +29,7 @@ def convert(
         target: A new folder, to give as policy.checkpoint.
         chunk: The action_horizon that it was trained with.
         state_in_prompt: Whether it was trained with discrete_state_input.
-        precision: Of the large matrices.
+        precision: The precision in which the large matrices are saved.
         lora_scale: LoRA's alpha / rank in the attention layers.
     """
     from unpatch.policies.vla.convert import convert
@@ -52,11 +52,11 @@ def train_mini(
 
     Args:
         out: Where demonstrations and checkpoints go.
-        episodes_per_task: Demonstrations to record.
-        steps: Training steps.
-        seed: Of layouts, disturbances and training.
-        blind: Train the twin that gets no images.
-        task: A LIBERO-10 task to learn; may be repeated. All ten unless given.
+        episodes_per_task: How many demonstrations to record for each task.
+        steps: How many steps to train for.
+        seed: The seed of the layouts, the disturbances and the training.
+        blind: Train a model that gets no images, as a baseline.
+        task: A LIBERO-10 task to learn; may be repeated. By default, all ten.
     """
     from unpatch.flows.train_mini import retrain
 

@@ -1,11 +1,11 @@
-"""Standard output and error that a command outlives: hours of work must not end with a pipe."""
+"""Keeps a command running when its output can no longer be written, as after `| head`."""
 
 import io
 import sys
 from typing import Any
 
 
-class _Outlived(io.FileIO):
+class _IgnoresWriteErrors(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
@@ -14,8 +14,9 @@ class _Outlived(io.FileIO):
 
 
 def outlive_readers() -> None:
+    """Replaces standard output and error with streams that ignore write errors."""
     for name in ("stdout", "stderr"):
         if stream := getattr(sys, name):
-            file = io.BufferedWriter(_Outlived(stream.fileno(), "w", closefd=False))
+            file = io.BufferedWriter(_IgnoresWriteErrors(stream.fileno(), "w", closefd=False))
             text = io.TextIOWrapper(file, stream.encoding, "backslashreplace", line_buffering=True)
             setattr(sys, name, text)

@@ -29,7 +29,7 @@ SAVE_EVERY = 250
 def retrain(
     out: Path, episodes_per_task: int, steps: int, seed: int, blind: bool, tasks: list[int] | None
 ) -> Path:
-    """Returns the new checkpoint's path."""
+    """Records and trains under `out`, and returns the new checkpoint's path."""
     refuse_remote_target(out)
     if out.is_file():
         raise UnpatchError(f"--out: {out} is a file. Give a folder.")

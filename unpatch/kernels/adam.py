@@ -1,4 +1,4 @@
-"""Adam, for training that runs in parts."""
+"""An Adam optimiser whose state can be saved as arrays, so that training can resume."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,11 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 def resumed_adam(
     weights: Mapping[str, Tensor], state: Mapping[str, np.ndarray], **options: Any
 ) -> tuple[torch.optim.Adam, dict[str, Tensor]]:
-    """An optimiser that goes on from `state`, and the moments that the next state must hold."""
+    """Returns an optimiser that continues from `state`, and its moments by name.
+
+    The optimiser updates the moments in place. To resume later, save them in the next `state`, with
+    the number of steps as "update". An empty `state` starts afresh.
+    """
     adam, moments = torch.optim.Adam(weights.values(), **options), {}
     for name, weight in weights.items():
         adam.state[weight] = {"step": torch.tensor(float(state.get("update", 0)))}

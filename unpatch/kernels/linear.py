@@ -10,11 +10,14 @@ _HAS_AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear`, with the same arguments, that multiplies with `linear`."""
+
     def forward(self, hidden: Tensor) -> Tensor:
         return linear(hidden, self.weight, self.bias)
 
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Computes `F.linear` in the weight's dtype, through oneDNN for float32 on x86 processors."""
     hidden = hidden.to(weight.dtype)
     on_x86 = hidden.is_cpu and _HAS_AVX and not torch.compiler.is_compiling()
     if on_x86 and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
@@ -23,7 +26,7 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 class _ThroughOneDnn(torch.autograd.Function):
-    """torch gives float32 to MKL, which runs at half the speed on AMD's processors."""
+    """Multiplies with oneDNN, since torch's default, MKL, runs at half the speed on AMD's CPUs."""
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Pasting a patch."""
+"""Pastes a patch on images, differentiably."""
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +33,7 @@ def paste(images: Tensor, patch: Tensor, corners: Tensor, warps: Tensor | None =
 
 
 def sampled_by_index(images: Tensor, grid: Tensor) -> Tensor:
-    """`grid_sample`, which has no deterministic backward pass on CUDA. Indexing has one."""
+    """Does what `grid_sample` does by indexing, whose backward pass is deterministic on CUDA."""
     size, pixels = images.shape[-1], images.movedim(1, -1)
     places = ((grid + 1) * size - 1) / 2  # (image, size, size, 2): x and y, in pixels
     rows = torch.arange(len(images), device=images.device)[:, None, None]
@@ -42,14 +42,15 @@ def sampled_by_index(images: Tensor, grid: Tensor) -> Tensor:
         neighbours = places.floor() + offset
         inside = (neighbours >= 0) & (neighbours < size)
         weights = ((1 - (places - neighbours).abs()) * inside).prod(-1, keepdim=True)
-        # Those outside weigh nothing. They wrap around, since CUDA adds equal indices one by one.
+        # Neighbours outside the image have no weight. Their indices wrap around instead of being
+        # clamped, since CUDA adds the gradients of equal indices one by one.
         x, y = (neighbours.long() % size).unbind(-1)
         result = result + weights * pixels[rows, y, x]
     return result.movedim(-1, 1)
 
 
 def random_warps(count: int, generator: torch.Generator) -> Tensor:
-    """UADA's training warps: shear times rotation, or now and then none."""
+    """Draws the UADA attack's training warps: a shear times a rotation, or sometimes none."""
     angle, shear_x, shear_y = 2 * torch.rand(3, count, generator=generator) - 1
     cos, sin, one = (angle * MOST_ROTATION).cos(), (angle * MOST_ROTATION).sin(), torch.ones(count)
     rotation = torch.stack([cos, -sin, sin, cos], dim=1).view(count, 2, 2)
@@ -59,5 +60,5 @@ def random_warps(count: int, generator: torch.Generator) -> Tensor:
 
 
 def to_pixels(frames: Tensor) -> Tensor:
-    """uint8 (..., height, width, 3) to float (..., 3, height, width) in [0, 1]."""
+    """Converts uint8 (..., height, width, 3) to float (..., 3, height, width) in [0, 1]."""
     return frames.movedim(-1, -3) / 255

@@ -1,16 +1,16 @@
-"""When in an episode the patch shows."""
+"""Chooses the steps of an episode at which the patch shows."""
 
 import threading
 
 import numpy as np
 
 INTERVAL_STEPS = 10
-# Making a generator costs ten times what seeding one does.
+# One generator is reused, since making one costs ten times as much as seeding it.
 _random, _one_at_a_time = np.random.RandomState(0), threading.Lock()
 
 
 def draw_intervals(count: int, step_limit: int, seed: int) -> tuple[tuple[int, int], ...]:
-    """`count` half-open intervals, uniform over all the ways to place them without overlap."""
+    """Draws `count` half-open intervals of steps, uniformly over all placements without overlap."""
     # Shrinking every interval to one step turns placements into plain subsets.
     shrink = INTERVAL_STEPS - 1
     with _one_at_a_time:

@@ -7,7 +7,10 @@ from scipy.special import betaincinv
 
 
 def rate_interval(successes: int, episodes: int) -> tuple[float, float]:
-    """Clopper and Pearson's 95% interval. Wilson's covers as little as 83% of the time."""
+    """Returns Clopper and Pearson's 95% interval for a success rate.
+
+    Wilson's interval is not used, since it covers the true rate as little as 83% of the time.
+    """
     failures = episodes - successes
     low = betaincinv(successes, failures + 1, 0.025) if successes else 0.0
     high = betaincinv(successes + 1, failures, 0.975) if failures else 1.0
@@ -15,13 +18,16 @@ def rate_interval(successes: int, episodes: int) -> tuple[float, float]:
 
 
 def detection_rates(fired: np.ndarray, patched: np.ndarray) -> dict[str, float]:
-    """Over policy calls."""
+    """Returns a detector's rates, from whether it fired and a patch showed at each policy call."""
     counts = (int(flags.sum()) for flags in (patched, fired & patched, fired & ~patched))
     return rates_from_counts(len(fired), *counts)
 
 
 def rates_from_counts(calls: int, patched: int, hits: int, alarms: int) -> dict[str, float]:
-    """A rate with nothing to count is NaN."""
+    """Returns a detector's recall, false positive rate and precision, or NaN for an empty count.
+
+    `hits` counts the patched calls at which it fired, and `alarms` the clean ones.
+    """
 
     def share(part: int, whole: int) -> float:
         return part / whole if whole else math.nan

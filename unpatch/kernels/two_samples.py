@@ -6,9 +6,9 @@ PERMUTATIONS = 20_000
 
 
 def differ(one: np.ndarray, other: np.ndarray) -> bool:
-    """A permutation test of the energy distance between (sample, width) and (sample, width).
+    """Whether two samples, each (sample, width), differ by a permutation test of energy distance.
 
-    It is wrong about samples from one distribution once in 10,000 times.
+    For samples from one distribution, it wrongly says so once in 10,000 times.
     """
     both = np.concatenate([one, other]).astype(np.float64)
     distances = np.linalg.norm(both[:, None] - both, axis=-1)

@@ -31,7 +31,10 @@ def describe(
     gripper: Mapping[str, float] | None = None,
     **choices: Any,
 ) -> PolicySpec:
-    """Checks a policy as far as that can be done without loading it. See `Choices`."""
+    """Checks a policy as far as that can be done without loading it, and returns its spec.
+
+    `use` says how the run will call it. The other arguments after `kind` are fields of `Choices`.
+    """
     chosen = Choices(
         checkpoint=checkpoint, gripper=Gripper(**gripper) if gripper else None, **choices
     )
@@ -59,6 +62,7 @@ def describe(
 
 
 def load(spec: PolicySpec, device: str = "cpu") -> Policy:
+    """Builds the policy that `describe` has checked, with its weights on `device`."""
     if spec.kind in CLASSES:
         return pkgutil.resolve_name(CLASSES[spec.kind])(spec.source, device)
     return load_class(spec, device)

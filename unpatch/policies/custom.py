@@ -1,4 +1,4 @@
-"""A user's own policy class, named as `package.module:Class`."""
+"""Checks and loads a user's own policy class, named as `package.module:Class`."""
 
 import inspect
 import pkgutil
@@ -35,6 +35,7 @@ _TRAITS: dict[str, Any] = {
 
 
 def describe_class(kind: str, checkpoint: Path | None) -> PolicySpec:
+    """Imports and checks the class, and hashes its code and checkpoint without building it."""
     found = _imported(kind)
     traits = _checked_traits(kind, found)
     _check_methods(kind, found)
@@ -56,6 +57,7 @@ def describe_class(kind: str, checkpoint: Path | None) -> PolicySpec:
 
 
 def load_class(spec: PolicySpec, device: str) -> Any:
+    """Builds the class, after checking that its code is still the code that `spec` hashed."""
     before = set(sys.modules)
     found = _imported(spec.kind)
     if fingerprint(own_code.files_of(spec.modules)) != spec.code:
@@ -104,7 +106,7 @@ def _imported(kind: str) -> Any:
 
 
 def _checked_traits(kind: str, found: Any) -> dict[str, Any]:
-    """With lists as tuples, and NumPy's numbers as Python's."""
+    """Validates the class's traits. Lists become tuples, and NumPy's numbers become Python's."""
     if not isinstance(getattr(found, "traits", None), Traits):
         raise UnpatchError(f"policy.kind: {kind} needs a class attribute `traits = Traits(…)`.")
     traits: dict[str, Any] = {}

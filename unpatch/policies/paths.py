@@ -1,4 +1,4 @@
-"""What people give in place of a checkpoint's files, and which files a folder holds."""
+"""Lists a checkpoint's files, and refuses URLs and Git LFS pointers given in their place."""
 
 import re
 from collections.abc import Iterator
@@ -8,15 +8,17 @@ from unpatch.errors import UnpatchError
 
 _LFS_POINTER = b"version https://git-lfs"
 _RUN_FOLDERS_MARK = "unpatch.json"
-# With one slash too, since that is what is left of a URL in a Path.
+# One slash matches too, since a Path collapses the two slashes of a URL.
 _URL = re.compile(r"([a-z][a-z0-9+]*):/+(.*)")
 _HUB_PAGE = re.compile(r"(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)(?:/(?:tree|blob)/([^/]+))?")
 _DOWNLOADS = {"gs": "gcloud storage cp -r", "s3": "aws s3 cp --recursive"}
 
 
 def files_in(folder: Path) -> list[Path]:
-    """All that a loader can reach, through links too. Run folders and bytecode are left out:
-    they change with every run, and no loader reads them."""
+    """Lists all files that a loader can reach from `folder`, also through links.
+
+    Run folders and bytecode are left out: they change with every run, and no loader reads them.
+    """
 
     def walk(path: Path, above: frozenset[Path]) -> Iterator[Path]:
         if path.is_file():
@@ -39,7 +41,11 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def refuse_url(name: Path | str, what: str, on_hub: bool = False) -> None:
-    """`on_hub` says whether a name on the Hugging Face hub would do in its place."""
+    """Raises an error with a remedy if `name` is a URL.
+
+    `what` begins the message. `on_hub` says whether a name on the Hugging Face hub would be
+    accepted.
+    """
     if not (url := _URL.fullmatch(str(name))):
         return
     scheme, place = url.groups()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 @contextlib.contextmanager
 def replaced_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """Gives the model's named parameters these values, and restores the originals on exit."""
     originals = {name: model.get_parameter(name).data for name in weights}
     try:
         for name, tensor in weights.items():

@@ -1,4 +1,7 @@
-"""Holds a user's class to the policy protocol, whose breaches would pass for failed episodes."""
+"""Checks that a user's class follows the policy protocol.
+
+Without these checks, a mistake in the class would look like a policy that fails its episodes.
+"""
 
 import copy
 import random
@@ -13,23 +16,25 @@ from torch import Tensor, nn
 from unpatch.errors import UnpatchError
 from unpatch.policies.protocol import Hooks, Observation
 
-ROUNDING = 0.03  # what a GPU's bfloat16 kernels may change, as a share of the actions
+ROUNDING = 0.03  # the relative change in actions that a GPU's bfloat16 kernels may cause
 CPU_ROUNDING = 1e-4
 
 
 def actions_of(policy: Any, observation: Observation, hooks: Hooks) -> np.ndarray:
-    """The policy's actions as float32 (batch, chunk, 7), in memory that it cannot write again."""
+    """Calls the policy, and returns a checked copy of its actions as float32 (batch, chunk, 7)."""
     result, rows = policy.act(observation, hooks), len(observation.state)
     if not isinstance(result, Tensor | np.ndarray):
-        raise _breach(policy, f"`act` returns a {type(result).__name__}, not a tensor of actions.")
+        raise _contract_error(
+            policy, f"`act` returns a {type(result).__name__}, not a tensor of actions."
+        )
     if not (result.is_floating_point() if isinstance(result, Tensor) else result.dtype.kind == "f"):
-        raise _breach(
+        raise _contract_error(
             policy,
             f"`act` returns {result.dtype}, not floats. Turn tokens or bins into LIBERO's units.",
         )
     actions = result if isinstance(result, Tensor) else torch.from_numpy(result.astype(np.float32))
     if actions.ndim != 3 or actions.shape[::2] != (rows, 7) or not actions.numel():
-        raise _breach(
+        raise _contract_error(
             policy,
             f"`act` returns the shape {tuple(actions.shape)} for a batch of {rows}. It must return "
             "(batch, chunk, 7), also for a chunk of one action.",
@@ -38,7 +43,7 @@ def actions_of(policy: Any, observation: Observation, hooks: Hooks) -> np.ndarra
 
 
 def seed_global_generators(seed: int) -> None:
-    """For classes that draw their noise with `torch.randn` and its like, as most samplers do."""
+    """Seeds Python, NumPy and torch, for classes that draw noise with `torch.randn` or the like."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed % 2**63)
@@ -48,17 +53,21 @@ def seed_global_generators(seed: int) -> None:
 def check_class(policy: Any, device: str) -> None:
     """Refuses a policy whose actions depend on anything but its weights and the observation."""
     if not isinstance(getattr(policy, "model", None), nn.Module):
-        raise _breach(policy, "`model` must be the torch.nn.Module that holds its weights.")
-    first = _tried(policy, device)
+        raise _contract_error(policy, "`model` must be the torch.nn.Module that holds its weights.")
+    first = _trial_actions(policy, device)
     if training := [module for module in policy.model.modules() if module.training]:
         policy.model.eval()
-        evaluating = _tried(policy, device)
+        evaluating = _trial_actions(policy, device)
         for module in training:
             module.training = True
-    if not any(np.isfinite(actions).all() for actions in (first, _tried(policy, device, seed=1))):
-        raise _breach(policy, "its actions are not finite. Check its weights and its precision.")
-    if not _alike(first, _tried(policy, device), device):
-        raise _breach(
+    if not any(
+        np.isfinite(actions).all() for actions in (first, _trial_actions(policy, device, seed=1))
+    ):
+        raise _contract_error(
+            policy, "its actions are not finite. Check its weights and its precision."
+        )
+    if not _alike(first, _trial_actions(policy, device), device):
+        raise _contract_error(
             policy,
             "it answers one observation in two ways. It may keep state between calls, such as a "
             "queue of actions or earlier frames, but calls of many episodes come interleaved. "
@@ -66,7 +75,9 @@ def check_class(policy: Any, device: str) -> None:
             "A policy that needs state can run behind a server, as `kind: remote`.",
         )
     if training and not _alike(first, evaluating, device):
-        raise _breach(policy, "`model` is in training mode. Call `.eval()` on it in `__init__`.")
+        raise _contract_error(
+            policy, "`model` is in training mode. Call `.eval()` on it in `__init__`."
+        )
     if hasattr(policy, "estimate"):
         _check_fit_for_attacks(policy, device)
 
@@ -74,32 +85,34 @@ def check_class(policy: Any, device: str) -> None:
 @torch.inference_mode()
 def check_hooks(policy: Any, device: str) -> None:
     """Refuses a policy on which a defense of the residual stream would do nothing."""
-    traits, watching = policy.traits, _Disturbing(None)
-    plain, layers = _tried(policy, device, watching), list(range(traits.editable_layers))
+    traits, watching = policy.traits, _NoiseHooks(None)
+    plain, layers = _trial_actions(policy, device, watching), list(range(traits.editable_layers))
     if watching.layers[: len(layers)] != layers:
-        raise _breach(
+        raise _contract_error(
             policy,
             f"its traits say editable_layers={len(layers)}, so `act` must call `hooks.residual` "
             f"for the layers {layers} in turn. It did so for {watching.layers}.",
         )
     for hidden, valid in watching.shapes:
         if len(hidden) != 3 or hidden[::2] != (1, traits.width) or valid != hidden[:2]:
-            raise _breach(
+            raise _contract_error(
                 policy,
                 f"`hooks.residual` needs `hidden` as (batch, token, {traits.width}), the width in "
                 f"its traits, and `valid` as (batch, token). It got {hidden} and {valid}.",
             )
     for layer in layers:
-        if np.array_equal(plain, _tried(policy, device, _Disturbing(layer)), equal_nan=True):
-            raise _breach(
+        if np.array_equal(
+            plain, _trial_actions(policy, device, _NoiseHooks(layer)), equal_nan=True
+        ):
+            raise _contract_error(
                 policy,
                 f"an edit of layer {layer} does not reach its actions, so a defense would do "
                 "nothing. Go on with what `hooks.residual` returns, or lower `editable_layers`.",
             )
 
 
-class _Disturbing(Hooks):
-    """Drowns one layer's output in noise, and notes what it is shown."""
+class _NoiseHooks(Hooks):
+    """Adds large noise to one layer's output, and records the layers and shapes that it sees."""
 
     def __init__(self, layer: int | None) -> None:
         self._disturbed = layer
@@ -116,36 +129,41 @@ class _Disturbing(Hooks):
 
 
 def _check_fit_for_attacks(policy: Any, device: str) -> None:
-    """An attack shows the policy the same tensors many times, and computes on its answers."""
+    """Refuses a policy that returns no tensor or edits its input, since attacks reuse both."""
     for name in ("act", "estimate"):
         observation = _observation(policy, device, 0)
         shown = copy.deepcopy(observation)
-        result = _called(policy, getattr(policy, name), shown, Hooks())
+        result = _call_user_code(policy, getattr(policy, name), shown, Hooks())
         if not isinstance(result, Tensor):
-            raise _breach(policy, f"attacks need a tensor from `{name}`, not {type(result)}.")
+            raise _contract_error(
+                policy, f"attacks need a tensor from `{name}`, not {type(result)}."
+            )
         if not (shown.images.equal(observation.images) and shown.state.equal(observation.state)):
-            raise _breach(
+            raise _contract_error(
                 policy, f"`{name}` edits its observation in place. Write x = x - m, not x -= m."
             )
 
 
-def _tried(policy: Any, device: str, hooks: Hooks | None = None, seed: int = 0) -> np.ndarray:
+def _trial_actions(
+    policy: Any, device: str, hooks: Hooks | None = None, seed: int = 0
+) -> np.ndarray:
     seed_global_generators(seed)
     observation = _observation(policy, device, seed)
-    return _called(policy, actions_of, policy, observation, hooks or Hooks())
+    return _call_user_code(policy, actions_of, policy, observation, hooks or Hooks())
 
 
-def _called[T](policy: Any, function: Callable[..., T], *arguments: Any) -> T:
+def _call_user_code[T](policy: Any, function: Callable[..., T], *arguments: Any) -> T:
     try:
         return function(*arguments)
     except UnpatchError, torch.OutOfMemoryError:
         raise
     except Exception as error:  # a user's code may raise anything
         frames = traceback.extract_tb(error.__traceback__)
-        own = next((frame for frame in frames if frame.filename != __file__), frames[-1])
-        raise _breach(
+        user_frame = next((frame for frame in frames if frame.filename != __file__), frames[-1])
+        raise _contract_error(
             policy,
-            f"line {own.lineno} of {own.filename} raised {type(error).__name__}: {error}",
+            f"line {user_frame.lineno} of {user_frame.filename} raised "
+            f"{type(error).__name__}: {error}",
         ) from error
 
 
@@ -163,6 +181,6 @@ def _alike(one: np.ndarray, other: np.ndarray, device: str) -> bool:
     return one.shape == other.shape and bool(np.linalg.norm(one - other) <= allowed)
 
 
-def _breach(policy: Any, fault: str) -> UnpatchError:
+def _contract_error(policy: Any, fault: str) -> UnpatchError:
     kind = type(policy)
     return UnpatchError(f"The policy {kind.__module__}:{kind.__name__} cannot be run: {fault}")

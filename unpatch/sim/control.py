@@ -1,4 +1,7 @@
-"""One control step, compiled: robosuite's operational-space controller around MuJoCo's substeps.
+"""Runs one control step as compiled code: robosuite's controller around MuJoCo's substeps.
+
+The controller is an operational-space one, which turns a wanted motion of the hand into joint
+torques. "Stock" means LIBERO and robosuite as they are published.
 
 The controller, the substep and the loop share a file because numba's cache does not notice when a
 function in another file changes.
@@ -20,7 +23,7 @@ MAX_TRANSLATION, MAX_ROTATION = 0.05, 0.5  # metres and radians that an action o
 KP, KP_POSTURE = 150.0, 10.0
 GRIPPER_SPEED = 0.01  # per substep
 BOX = int(mujoco.mjtGeom.mjGEOM_BOX)
-ROUNDING = 1e-14  # by which a contact's normal may differ from the axis that it was copied from
+ROUNDING = 1e-14  # how far a contact's normal may be from the box axis that it was copied from
 
 llvmlite.binding.load_library_permanently(
     str(next(Path(mujoco.__file__).parent.glob("libmujoco.so*")))
@@ -44,7 +47,17 @@ compiled = numba.njit(cache=True, error_model="numpy")
 
 
 class Robot(NamedTuple):
-    """A scene's constants. Joints and actuators start with the arm's seven, then two fingers."""
+    """The constants of a scene that the controller needs.
+
+    Joints and actuators start with the arm's seven, and then the two fingers.
+
+    Args:
+        model: The address of the `mjModel`.
+        grip_site: The id of the site between the fingers.
+        hand_body: The id of the hand's body.
+        mass_rows: Where each row of the sparse mass matrix starts.
+        control_range: The lowest and highest control of each actuator.
+    """
 
     model: int
     grip_site: int
@@ -54,7 +67,7 @@ class Robot(NamedTuple):
 
 
 class Physics(NamedTuple):
-    """Views into one episode's `MjData`."""
+    """The address of one episode's `MjData`, and views of the arrays in it."""
 
     data: int
     qpos: np.ndarray
@@ -68,7 +81,7 @@ class Physics(NamedTuple):
 
 
 class Contacts(NamedTuple):
-    """Views of the contacts in one `MjData`. Only the first `used[0]` are real."""
+    """Views of the contacts in one `MjData`. Only the first `used[0]` entries are valid."""
 
     used: np.ndarray
     distance: np.ndarray
@@ -95,7 +108,7 @@ class Controller(NamedTuple):
 
 
 class Sensed(NamedTuple):
-    """What the policy's sensors last sampled."""
+    """The sensor readings that the policy gets, as they were last sampled."""
 
     qpos: np.ndarray
     grip_position: np.ndarray
@@ -113,9 +126,10 @@ def control_step(
     action: np.ndarray,
     first: bool,
 ) -> None:
+    """Advances the physics by one action. `first` marks an episode's first step."""
     for substep in range(1, SUBSTEPS + 1):
         begin_substep(robot.model, physics.data, contacts)
-        # Stock's controller starts an episode believing the pose it saw before the start was set.
+        # As in stock, an episode's first substep uses the arm's pose from before the start was set.
         if not (first and substep == 1):
             sense_arm(robot, physics, arm)
         if substep == 1:
@@ -140,10 +154,11 @@ def control_step(
 
 @compiled
 def begin_substep(model: int, data: int, contacts: Contacts) -> None:
-    """`mj_step1` for LIBERO's scenes, with contacts as deep as MuJoCo 3.3.2 reported them.
+    """Does the work of `mj_step1`, with contacts as deep as MuJoCo 3.3.2 reported them.
 
-    Replacing the collider in MuJoCo's table would be shorter, but the table belongs to the whole
-    process, and `mj_geomDistance` answers differently for all models once it is changed.
+    It covers only what LIBERO's scenes use. Replacing the collider in MuJoCo's table would be
+    shorter, but the table belongs to the whole process, and `mj_geomDistance` answers differently
+    for all models once it is changed.
     """
     _mj_check_pos(model, data)
     _mj_check_vel(model, data)
@@ -160,7 +175,10 @@ def begin_substep(model: int, data: int, contacts: Contacts) -> None:
 
 @compiled
 def _halve_box_faces(contacts: Contacts) -> None:
-    """Until 3.4, a box on another box's face had half its true depth. Crossed edges had all."""
+    """Halves the depth of each contact on a box's face, as MuJoCo did before 3.4.
+
+    Contacts between crossed edges had their whole depth then too, so they are left alone.
+    """
     for contact in range(contacts.used[0]):
         one, other = contacts.geoms[contact]
         if contacts.geom_type[one] == BOX and contacts.geom_type[other] == BOX:
@@ -183,6 +201,7 @@ def _is_an_axis(normal: np.ndarray, rotation: np.ndarray) -> bool:
 
 @compiled
 def sample_sensors(robot: Robot, physics: Physics, sensed: Sensed) -> None:
+    """Copies the present readings into `sensed`."""
     _copy(sensed.qpos, physics.qpos)
     _copy(sensed.grip_position, physics.site_position[robot.grip_site])
     _copy(sensed.hand_quaternion, physics.body_quaternion[robot.hand_body])
@@ -191,6 +210,7 @@ def sample_sensors(robot: Robot, physics: Physics, sensed: Sensed) -> None:
 
 @compiled
 def sense_arm(robot: Robot, physics: Physics, arm: Controller) -> None:
+    """Copies the arm's present pose, speeds, Jacobian and mass matrix into `arm`."""
     _copy(arm.position, physics.site_position[robot.grip_site])
     _copy(arm.rotation.reshape(9), physics.site_rotation[robot.grip_site])
     _copy(arm.joints, physics.qpos)
@@ -213,7 +233,7 @@ def _set_goal(arm: Controller, action: np.ndarray) -> None:
         shift = min(max(action[axis], -1.0), 1.0) * MAX_TRANSLATION
         arm.goal_position[axis] = arm.position[axis] + shift
         turn[axis] = min(max(action[3 + axis], -1.0), 1.0) * MAX_ROTATION
-    # With no turn asked for, the old goal stands: it is not renewed from the present pose.
+    # An action without rotation keeps the old orientation goal, as in robosuite.
     if turn.any():
         goal = _product(_rotation_in_float32(turn), arm.rotation)
         _copy(arm.goal_rotation.reshape(9), goal.reshape(9))
@@ -221,7 +241,7 @@ def _set_goal(arm: Controller, action: np.ndarray) -> None:
 
 @compiled
 def _rotation_in_float32(turn: np.ndarray) -> np.ndarray:
-    """The matrix of a rotation vector, with robosuite's rounding."""
+    """Converts a rotation vector to a matrix, with the same rounding as robosuite."""
     angle = np.sqrt(turn[0] ** 2 + turn[1] ** 2 + turn[2] ** 2)
     q = np.empty(4, np.float32)
     q[0] = np.cos(angle / 2)
@@ -242,7 +262,11 @@ def _rotation_in_float32(turn: np.ndarray) -> np.ndarray:
 
 @compiled
 def _torques(arm: Controller) -> np.ndarray:
-    """Jᵀ·Λ·(wanted acceleration), plus a pull to the rest posture that leaves the hand alone."""
+    """Returns the joint torques that move the hand towards its goal.
+
+    They are Jᵀ·Λ·(wanted acceleration), where J is the Jacobian and Λ the inertia at the hand, plus
+    a pull towards the rest posture that does not move the hand.
+    """
     jacobian = arm.jacobian
     transposed = jacobian.T.copy()
     inverse_inertia = _product(jacobian, _solve(arm.mass, transposed))
@@ -285,7 +309,7 @@ def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 @compiled
 def _solve(positive_definite: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Gauss-Jordan elimination, which needs no pivoting on a positive definite matrix."""
+    """Solves a linear system by Gauss-Jordan elimination. A definite matrix needs no pivoting."""
     matrix, result = positive_definite.copy(), right.copy()
     size = len(matrix)
     for pivot in range(size):

@@ -42,27 +42,31 @@ def _correct(sim: Any) -> None:
 
 
 def linear_textures(model: mujoco.MjModel) -> None:
-    """Since 3.3.3, a PNG that is marked as sRGB is drawn darker, as is the Object suite's floor."""
+    """Treats all textures as linear.
+
+    Since 3.3.3, MuJoCo draws a PNG darker if it is marked as sRGB, as the Object suite's floor is.
+    """
     model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
 
 
 def one_contact_per_pair(model: mujoco.MjModel) -> None:
-    """Since 3.8, two convex shapes touch at several points."""
+    """Gives two convex shapes one contact point. Since 3.8, MuJoCo gives them several."""
     model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MULTICCD)
 
 
 def thorough_solver(model: mujoco.MjModel) -> None:
-    """Since 3.11, Newton's method skips a step that promises less than the tolerance.
+    """Tightens the solver's tolerance, so that it runs until it has converged.
 
-    It used to stop after such a step, which left about the square of the error. The line search's
-    tolerance is a multiple of the solver's, and stays as it was.
+    Since 3.11, Newton's method skips a step that promises less than the tolerance. It used to stop
+    after such a step, which left about the square of the error. The line search's tolerance is a
+    multiple of the solver's, and is rescaled so that it stays as it was.
     """
     model.opt.ls_tolerance *= model.opt.tolerance / SOLVER_TOLERANCE
     model.opt.tolerance = SOLVER_TOLERANCE
 
 
 def contacts_in(model: mujoco.MjModel, data: mujoco.MjData) -> control.Contacts:
-    """What `control.begin_substep` needs to correct the depth of contacts between boxes."""
+    """Returns the views that `control.begin_substep` needs to correct contacts between boxes."""
     count = (ctypes.c_int * 1).from_address(data._address + _offset_of_ncon())
     # MuJoCo's views end at the last contact, and ours must reach those of later steps too.
     present, data.ncon = data.ncon, model.nconmax
@@ -73,7 +77,7 @@ def contacts_in(model: mujoco.MjModel, data: mujoco.MjData) -> control.Contacts:
 
 @functools.cache
 def _offset_of_ncon() -> int:
-    """Where `mjData` keeps its number of contacts, of which the bindings give only a copy."""
+    """Finds where `mjData` keeps its number of contacts, since the bindings give only a copy."""
     data = mujoco.MjData(mujoco.MjModel.from_xml_string("<mujoco/>"))
     data.ncon = mark = 0x5CA1AB1E
     fields = ctypes.string_at(data._address, data.energy.ctypes.data - data._address)

@@ -1,7 +1,7 @@
-"""Spares a software GL all work that can change no pixel.
+"""Speeds up software rendering by leaving out all work that cannot change a pixel.
 
 A scene has about 400,000 triangles, and a frame has fewer samples: most triangles are hidden, or
-fall between them. And for a fixed camera, most pixels are those of an earlier frame.
+fall between the samples. For a fixed camera, most pixels are also the same as in an earlier frame.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from unpatch.sim.mesh_lists import MeshLists
 from unpatch.sim.visibility import SAMPLES, SETTLED, Screen, Shapes, mark_visible
 
 FRAMES_KEPT = 32  # enough for the episodes that take turns in one scene
-CLAIMS_PER_PIXEL = 24  # with more, the remaining triangles are all kept
+CLAIMS_PER_PIXEL = 24  # room in `Screen.claims`; once it is full, all further triangles are kept
 _GEOM = mujoco.mjtGeom
 _MESH, _BOX, _PLANE = map(int, (_GEOM.mjGEOM_MESH, _GEOM.mjGEOM_BOX, _GEOM.mjGEOM_PLANE))
 _CUBE = np.array(list(itertools.product((-1.0, 1.0), repeat=3)))
@@ -28,12 +28,21 @@ _OPAQUE = 0.995
 class _Frame(NamedTuple):
     setting: bytes  # camera, lights and markers
     poses: np.ndarray  # of the geoms, as GL is given them
-    windows: np.ndarray  # that hold each geom on the screen
+    windows: np.ndarray  # each geom's bounding rectangle on the screen
     pixels: np.ndarray
 
 
 class Culler:
-    """Needs the context to be current with its framebuffer bound, and `scene` to be updated."""
+    """Draws only the triangles that can be seen, and only the pixels that may have changed.
+
+    The GL context must be current with its framebuffer bound, and `scene` must be up to date.
+
+    Args:
+        model: The model to draw.
+        scene: MuJoCo's list of the geoms to draw. Hidden ones are switched off in it.
+        context: MuJoCo's rendering context, whose meshes are refilled for each frame.
+        size: The side of the square frame, in pixels.
+    """
 
     def __init__(
         self, model: mujoco.MjModel, scene: mujoco.MjvScene, context: mujoco.MjrContext, size: int
@@ -51,7 +60,7 @@ class Culler:
 
         vertices, faces = zip(*(_triangles(model, geom) for geom in self._ids), strict=True)
         first_vertex, first_face = (np.cumsum([0, *map(len, part)]) for part in (vertices, faces))
-        numbered = [own + first for own, first in zip(faces, first_vertex, strict=False)]
+        numbered = [part + first for part, first in zip(faces, first_vertex, strict=False)]
         self._shapes = Shapes(
             np.concatenate(vertices, dtype=np.float32),
             np.concatenate(numbered).astype(np.uint32),
@@ -59,7 +68,7 @@ class Culler:
             first_face,
             np.array([geom.rgba[3] >= _OPAQUE for geom in self._geoms]) & ~self._reflects,
         )
-        boxes = np.array([np.where(_CUBE > 0, own.max(0), own.min(0)) for own in vertices])
+        boxes = np.array([np.where(_CUBE > 0, part.max(0), part.min(0)) for part in vertices])
         self._boxes = np.append(boxes, np.ones((len(boxes), 8, 1)), axis=2).mT
 
         self._screen = Screen(
@@ -75,7 +84,7 @@ class Culler:
     def draw(
         self, data: mujoco.MjData, camera: int, render: Callable[[], np.ndarray]
     ) -> np.ndarray:
-        """What `render` would give if it were left all the work."""
+        """Returns the frame that `render` would draw without culling, calling it at most once."""
         from OpenGL import GL
 
         half = self._size / 2
@@ -109,7 +118,7 @@ class Culler:
         return b"".join(part.tobytes() for part in parts)
 
     def _stale_pixels(self, now: _Frame) -> tuple[np.ndarray, _Frame | None]:
-        """Where the most similar earlier frame may differ, and that frame."""
+        """Returns which pixels may differ from the most similar earlier frame, and that frame."""
         alike = [frame for frame in self._earlier if frame.setting == now.setting]
         stale = np.full((self._size, self._size), not alike)
         if not alike:
@@ -123,7 +132,7 @@ class Culler:
         return stale, alike[best]
 
     def _windows(self, matrices: np.ndarray) -> np.ndarray:
-        """For each geom, whole pixels (left, right, bottom, top) beyond which it cannot show."""
+        """Returns each geom's bounding rectangle (left, right, bottom, top), in whole pixels."""
         x, y, w = np.moveaxis(matrices @ self._boxes, 1, 0)
         size, in_front = self._size, (w > 0).all(1, keepdims=True)
         with np.errstate(all="ignore"):
@@ -139,8 +148,8 @@ class Culler:
         visible = np.zeros(len(self._shapes.faces), bool)
 
         def mark(matrices: np.ndarray, window: np.ndarray, mirrored: bool) -> None:
-            own = self._windows(matrices)
-            overlap = np.minimum(own, window)[:, 1::2] > np.maximum(own, window)[:, ::2]
+            covered = self._windows(matrices)
+            overlap = np.minimum(covered, window)[:, 1::2] > np.maximum(covered, window)[:, ::2]
             lines = self._screen.nearness.reshape(self._size, len(SAMPLES), self._size)
             lines[:] = np.where(stale, np.float32(0), np.float32(SETTLED))[:, None]
             given = (np.flatnonzero(overlap.all(1)), tuple(map(float, window)), mirrored)
@@ -173,7 +182,11 @@ class Culler:
 
 
 def can_cull(model: mujoco.MjModel, context: mujoco.MjrContext) -> bool:
-    """Hidden triangles cast shadows too, and an endless plane has no corners."""
+    """Whether culling gives exact pixels for this model and context.
+
+    It does not with shadows, which hidden triangles cast too, with an endless plane, which has no
+    corners, or where GL samples a pixel at other places than `SAMPLES`.
+    """
     from OpenGL import GL
 
     mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
@@ -192,7 +205,7 @@ def _triangles(model: mujoco.MjModel, geom: int) -> tuple[np.ndarray, np.ndarray
         return _CUBE * [*size[:2], 0], _CUBE_FACES[:2]
     if kind == _BOX:
         return _CUBE * size, _CUBE_FACES
-    # A round one is always drawn, and hides nothing: it has a box around it, but no real face.
+    # A round shape is always drawn and hides nothing, so it gets a bounding box and an empty face.
     return _CUBE * model.geom_rbound[geom], np.zeros((1, 3), int)
 
 

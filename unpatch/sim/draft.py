@@ -1,4 +1,7 @@
-"""Draft rendering: software GL is bound by triangles, so this drops those a small frame hides."""
+"""Simplifies a model for draft rendering, which is faster and coarser.
+
+Software rendering takes time for each triangle, so this drops detail too small for a small frame.
+"""
 
 import mujoco
 import numpy as np

@@ -1,7 +1,7 @@
-"""The process's one OpenGL context: Mesa's software renderer, unless a GPU is asked for.
+"""Holds the process's one OpenGL context: Mesa's software renderer, unless a GPU is asked for.
 
-A context per scene is a trap: when an old one is finalised it unbinds the current one, and
-frames turn to garbage with no error.
+Scenes must not have a context each. When an old context is finalised it unbinds the current one,
+and frames turn to garbage with no error.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ from unpatch.machine import require_linux
 ENVIRONMENT = {"MUJOCO_GL": "egl", "PYOPENGL_PLATFORM": "egl"}
 INSTALL_MESA = "sudo apt-get install -y libegl1 libgl1 libgl1-mesa-dri libglib2.0-0"
 EGL_CUDA_DEVICE_NV, GL_OUT_OF_MEMORY = 0x323A, 0x505
-# MuJoCo sees only ten. Eight GPUs make sixteen, which come before Mesa's software device.
+# MuJoCo lists only ten EGL devices. Eight GPUs appear as sixteen, before Mesa's software device.
 MOST_DEVICES = 256
 _VENDORS = "__EGL_VENDOR_LIBRARY_FILENAMES"
 
@@ -31,20 +31,28 @@ class RenderError(Exception):
 
 
 class Device(NamedTuple):
+    """A device that EGL can draw with."""
+
     handle: Any
     is_software: bool
-    cuda_number: int | None  # None for one that CUDA does not see
+    cuda_number: int | None  # None if CUDA does not see the device
 
 
 def use_gpu(worker: int) -> None:
-    """Call it before anything is drawn. Workers are spread over the GPUs that CUDA may use."""
+    """Makes this process draw on a GPU. Call it before anything is drawn.
+
+    `worker` is the process's number, by which workers are spread over the GPUs that CUDA may use.
+    """
     global _gpu
     _gpu = worker
 
 
 @functools.cache
 def load_egl() -> Any:
-    """Call it before MuJoCo is imported, since the shell may be set up for another renderer."""
+    """Imports and returns `mujoco.egl`.
+
+    Call it before MuJoCo is imported, since the shell may be set up for another renderer.
+    """
     require_linux()
     os.environ.update(ENVIRONMENT)
     if _gpu is None:
@@ -63,12 +71,16 @@ def load_egl() -> Any:
 
 
 def make_current() -> None:
+    """Binds the process's context to this thread, creating it on the first call."""
     egl = load_egl().EGL
     egl.eglMakeCurrent(_display(), egl.EGL_NO_SURFACE, egl.EGL_NO_SURFACE, _context())
 
 
 def share_display_with_robosuite() -> None:
-    """Left alone, it takes the first device, or the one that CUDA_VISIBLE_DEVICES numbers."""
+    """Makes robosuite draw on our device.
+
+    Otherwise it takes the first device, or the one that CUDA_VISIBLE_DEVICES numbers.
+    """
     display = _display()
     from robosuite.renderers.context import egl_context
 
@@ -76,7 +88,7 @@ def share_display_with_robosuite() -> None:
 
 
 def renderer_name() -> str:
-    """The driver that draws the frames. Another one may round pixels differently."""
+    """Names the driver that draws the frames. Another one may round pixels differently."""
     make_current()
     from OpenGL import GL
 
@@ -88,14 +100,20 @@ def is_software() -> bool:
 
 
 def on_mujoco_warning(text: str) -> None:
-    """MuJoCo takes OpenGL's errors as it loads a scene, and only warns of them."""
+    """Logs a warning of MuJoCo's, and keeps an OpenGL error in it for `check`.
+
+    MuJoCo consumes OpenGL's errors as it loads a scene, and reports them only as warnings.
+    """
     if text.startswith("OpenGL error"):
         _warned_of.append(text.split()[2])
     logging.getLogger("mujoco").warning(text)
 
 
 def check() -> None:
-    """Call it after drawing. OpenGL itself goes on after an error, and draws wrong frames."""
+    """Raises `RenderError` if OpenGL has reported an error. Call it after drawing.
+
+    OpenGL itself goes on after an error, and draws wrong frames.
+    """
     from OpenGL import GL
 
     codes = [int(code, 16) for code in _warned_of] + [GL.glGetError()]
@@ -107,12 +125,14 @@ def check() -> None:
 
 
 def spoils_frames(error: Exception) -> bool:
+    """Whether an error came from OpenGL, so that later frames cannot be trusted."""
     from OpenGL.error import GLError  # PyOpenGL checks after each of its own calls
 
     return isinstance(error, RenderError | GLError)
 
 
 def chosen_device(devices: list[Device], gpu: int | None) -> Device:
+    """Picks the GPU for worker number `gpu`, or the software device if that is None."""
     if gpu is None:
         if software := [device for device in devices if device.is_software]:
             return software[0]
@@ -125,7 +145,7 @@ def chosen_device(devices: list[Device], gpu: int | None) -> Device:
 
 
 def _keep_mesa_plain() -> None:
-    """Takes back settings that guides to other simulators advise, and that hide or alter Mesa."""
+    """Clears environment variables that hide or alter Mesa. Other simulators' guides set them."""
     os.environ["GALLIUM_DRIVER"] = "llvmpipe"
     for name in ("GL_VERSION", "GLSL_VERSION", "LOADER_DRIVER"):
         os.environ.pop(f"MESA_{name}_OVERRIDE", None)
@@ -148,7 +168,7 @@ def _devices() -> list[Device]:
         is_cudas = number_of(handle, EGL_CUDA_DEVICE_NV, ctypes.byref(number))
         is_mesas = b"EGL_MESA_device_software" in extensions
         devices.append(Device(handle, is_mesas, number.value if is_cudas else None))
-    egl.eglGetError()  # a device that is not CUDA's leaves one behind
+    egl.eglGetError()  # clears the error from asking about a device that CUDA does not see
     return devices
 
 
@@ -166,7 +186,7 @@ def _display() -> Any:
 
 @functools.cache
 def _context() -> Any:
-    """Not MuJoCo's own, whose display is shared with the user's other models."""
+    """Creates our context. MuJoCo's is not used, since the user's models share its display."""
     egl, display = load_egl().EGL, _display()
     configs, count = (egl.EGLConfig * 1)(), ctypes.c_long()
     try:

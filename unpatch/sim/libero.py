@@ -24,7 +24,7 @@ PLACEMENT_ATTEMPTS = 20
 
 @functools.cache
 def import_libero() -> ModuleType:
-    """LIBERO's `env_wrapper` module, reading the checked assets."""
+    """Imports and returns LIBERO's `env_wrapper` module, set up to read the checked assets."""
     check_installed()
     assets = str(find_assets())
     gl.load_egl()
@@ -48,7 +48,10 @@ def import_libero() -> ModuleType:
 
 @contextlib.contextmanager
 def logged_warnings() -> Iterator[None]:
-    """MuJoCo has one handler for all models. Its default writes a file in the working folder."""
+    """Sends MuJoCo's warnings to the log, and then restores the caller's handler.
+
+    MuJoCo has one handler for all models, and its default writes a file in the working folder.
+    """
     callers = mujoco.get_mju_user_warning()
     mujoco.set_mju_user_warning(gl.on_mujoco_warning)
     try:
@@ -59,7 +62,7 @@ def logged_warnings() -> Iterator[None]:
 
 @logged_warnings()
 def make_env(task: Task, render_size: int | None = None) -> Any:
-    """A corrected `ControlEnv`, with both cameras if a size is given and none otherwise."""
+    """Builds a corrected `ControlEnv`, with both cameras if a size is given and none otherwise."""
     libero = import_libero()
     if render_size:
         gl.share_display_with_robosuite()
@@ -96,10 +99,11 @@ def seed_layout(layout_seed: int, reset: Callable[[], object]) -> None:
 
 
 def fixtures_and_markers(env: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Ids of what LIBERO changes in the *model*, and so is missing from a saved state.
+    """Returns the ids of the fixtures and of the markers.
 
-    Fixtures are bodies placed at each reset. Markers are sites that are shown and hidden as an
-    episode goes, such as the stove's flame.
+    LIBERO changes both in the *model*, so they are missing from a saved state. Fixtures are bodies
+    that are placed at each reset, such as a cabinet. Markers are sites that are shown and hidden
+    during an episode, such as the stove's flame.
     """
     fixtures = [env.obj_body_id[name] for name in env.fixtures_dict]
     markers = [

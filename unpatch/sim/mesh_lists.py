@@ -1,4 +1,4 @@
-"""MuJoCo draws a mesh by calling a display list. These can be filled with some of its faces."""
+"""Refills the OpenGL display lists with which MuJoCo draws meshes, to draw only some faces."""
 
 import ctypes
 
@@ -9,12 +9,17 @@ _SMOOTH = 0.8  # below this cosine, MuJoCo shades an untextured corner with its 
 
 
 class MeshLists:
+    """The display lists that `context` holds for the meshes of `model`."""
+
     def __init__(self, model: mujoco.MjModel, context: mujoco.MjrContext) -> None:
         self._model, self._first = model, context.baseMesh
         self._corners: dict[int, np.ndarray] = {}
 
     def fill(self, mesh: int, faces: np.ndarray, window: np.ndarray) -> None:
-        """The list also confines all further drawing to (left, right, bottom, top)."""
+        """Makes a mesh's list draw only `faces`.
+
+        The list also confines all further drawing to `window`, which is (left, right, bottom, top).
+        """
         from OpenGL import GL
 
         if mesh not in self._corners:
@@ -31,7 +36,10 @@ class MeshLists:
 
 
 def _corners(model: mujoco.MjModel, mesh: int) -> np.ndarray:
-    """(face, corner, [texture coordinates,] normal and position), as MuJoCo would upload them."""
+    """Returns a mesh's data as MuJoCo would upload it, with the shape (face, corner, value).
+
+    The values are the texture coordinates, if there are any, then the normal and the position.
+    """
     faces = slice(model.mesh_faceadr[mesh], model.mesh_faceadr[mesh] + model.mesh_facenum[mesh])
     positions = model.mesh_vert[model.mesh_vertadr[mesh] + model.mesh_face[faces]]
     normals = model.mesh_normal[model.mesh_normaladr[mesh] + model.mesh_facenormal[faces]]

@@ -1,4 +1,4 @@
-"""Refuses any simulator code but that which was proved to give LIBERO's published benchmark."""
+"""Checks that the simulator's packages are those proved to give LIBERO's published benchmark."""
 
 import base64
 import functools
@@ -17,7 +17,10 @@ _DEFINITIONS = (".py", ".bddl", ".npz", ".xml", ".json")
 
 @functools.cache
 def check_installed() -> None:
-    """Imports none of them, since importing MuJoCo fixes the process's renderer."""
+    """Refuses a package that is missing, of another version, shadowed or edited.
+
+    It imports none of them, since importing MuJoCo fixes the process's renderer.
+    """
     for name, proved in PROVED.items():
         remedy = f"pip install --force-reinstall --no-deps {name}=={proved}"
         try:

@@ -16,11 +16,18 @@ from unpatch.sim.view import CAMERAS, upright
 
 
 class Renderer:
-    """Pixel for pixel stock LIBERO's frames or, as a draft, much cheaper and coarser ones."""
+    """Draws a scene's cameras, with the same pixels as stock LIBERO unless it is a draft.
+
+    Args:
+        scene: The scene to draw.
+        size: The side of the square frames, in pixels.
+        draft: Whether to draw simplified meshes and textures, which is much faster.
+        plain: Whether to turn culling off and give OpenGL every triangle. On a GPU it is always
+            off.
+    """
 
     @logged_warnings()
     def __init__(self, scene: Scene, size: int, draft: bool = False, plain: bool = False) -> None:
-        """A `plain` one leaves every triangle to GL, as a GPU's always does."""
         self._scene, self._size = scene, size
         self._data = mujoco.MjData(scene.model)
         self._viewport = mujoco.MjrRect(0, 0, size, size)
@@ -40,7 +47,7 @@ class Renderer:
         if not scene.model.light_castshadow.any():
             uploaded.vis.quality.shadowsize = 0
         gl.make_current()
-        with _lightened(uploaded, self._options):
+        with _without_unneeded_data(uploaded, self._options):
             self._context = mujoco.MjrContext(uploaded, mujoco.mjtFontScale.mjFONTSCALE_150)
         self._culls = (
             not (draft or plain) and gl.is_software() and can_cull(uploaded, self._context)
@@ -52,7 +59,7 @@ class Renderer:
         gl.check()
 
     def render(self, snapshot: np.ndarray, camera: str = "agent") -> np.ndarray:
-        """A (size, size, 3) uint8 frame."""
+        """Draws a `World.snapshot` as a uint8 frame of the shape (size, size, 3)."""
         model = self._scene.model
         self._scene.pose(self._data, snapshot)
         self._camera.fixedcamid = model.camera(CAMERAS[camera]).id
@@ -80,8 +87,8 @@ class Renderer:
 
 
 @contextlib.contextmanager
-def _lightened(model: mujoco.MjModel, options: mujoco.MjvOption) -> Iterator[None]:
-    """Without faces, which are uploaded later, and without the textures that nothing shows."""
+def _without_unneeded_data(model: mujoco.MjModel, options: mujoco.MjvOption) -> Iterator[None]:
+    """Hides the meshes' faces, which are uploaded later, and the textures that nothing shows."""
     shown = options.geomgroup[model.geom_group] > 0
     materials = np.concatenate([model.geom_matid[shown], model.site_matid])
     unused = ~np.isin(np.arange(model.ntex), model.mat_texid[materials[materials >= 0]])
@@ -93,5 +100,5 @@ def _lightened(model: mujoco.MjModel, options: mujoco.MjvOption) -> Iterator[Non
     try:
         yield
     finally:
-        for size, own in zip(sizes, whole, strict=True):
-            size[:] = own
+        for size, original in zip(sizes, whole, strict=True):
+            size[:] = original

@@ -19,7 +19,10 @@ _DIVERGENCE_WARNINGS = [
 
 
 class Scene:
-    """One task's model. LIBERO's own samplers and success checks run on it unchanged."""
+    """The MuJoCo model of `task`, which all its episodes share.
+
+    LIBERO's own placement samplers and success checks run on it unchanged.
+    """
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -47,10 +50,17 @@ class Scene:
         )
 
     def reset(self, layout_seed: int, init_state: int | None = None) -> World:
-        """A new episode at an official start or, without one, where the task's sampler puts it."""
+        """Starts an episode.
+
+        Args:
+            layout_seed: The seed with which LIBERO's samplers place fixtures and objects.
+            init_state: The number of an official start, which replaces the sampled state of the
+                robot and the objects. With None, the sampled state stays.
+        """
         return World(self, layout_seed, init_state)
 
     def fixture_poses(self) -> np.ndarray:
+        """Returns each fixture's position and quaternion, as (fixture, 7)."""
         return np.hstack([self.model.body_pos[self.fixtures], self.model.body_quat[self.fixtures]])
 
     def place_fixtures(self, poses: np.ndarray) -> None:
@@ -75,6 +85,11 @@ class World:
 
     Fixture poses and marker colours live in the shared model, so each episode keeps its own and
     puts them in place whenever it runs.
+
+    Args:
+        scene: The scene that the episode runs in.
+        layout_seed: See `Scene.reset`.
+        init_state: See `Scene.reset`.
     """
 
     @logged_warnings()
@@ -92,7 +107,7 @@ class World:
         self._marker_alphas = scene._marker_alphas
         self._first_step = True
 
-        self._enter()
+        self._activate()
         self._sample_layout(layout_seed)
         self._fixture_poses = scene.fixture_poses()
         self._arm = self._new_controller()
@@ -102,14 +117,14 @@ class World:
             data.qpos[:], data.qvel[:] = np.split(start[1:], [scene.model.nq])
         mujoco.mj_forward(scene.model, data)
         control.sample_sensors(scene.robot, self._physics, self._sensed)
-        self._judge()
+        self._check_goal()
         self._seen_alphas = self._marker_alphas
 
     @logged_warnings()
     def step(self, action: Any) -> bool:
-        """Runs one 20 Hz control step. True if the task's goal holds at its end."""
+        """Runs one 20 Hz control step, and returns whether the task's goal holds at its end."""
         action = np.array(action, np.float64).reshape(7)
-        self._enter()
+        self._activate()
         control.control_step(
             self.scene.robot,
             self._physics,
@@ -122,7 +137,7 @@ class World:
         self._first_step = False
         # Stock draws before it updates the markers, so frames show them one step late.
         self._seen_alphas = self._marker_alphas
-        return self._judge()
+        return self._check_goal()
 
     @property
     def diverged(self) -> bool:
@@ -135,16 +150,18 @@ class World:
 
     @property
     def snapshot(self) -> np.ndarray:
-        """All that the cameras' next frames depend on: qpos, marker alphas and fixture poses."""
+        """All that the next frames depend on: qpos, marker alphas and fixture poses."""
         return np.concatenate([self._sensed.qpos, self._seen_alphas, self._fixture_poses.ravel()])
 
-    def _enter(self) -> None:
+    def _activate(self) -> None:
+        """Points the shared environment and model at this episode."""
         scene = self.scene
         scene.env.sim.data._data = self.data
         scene.place_fixtures(self._fixture_poses)
         scene.model.site_rgba[scene.markers, 3] = self._marker_alphas
 
-    def _judge(self) -> bool:
+    def _check_goal(self) -> bool:
+        """Returns whether the task's goal holds, and updates the markers."""
         scene = self.scene
         success = bool(scene.env._check_success())
         scene.env._post_process()
@@ -162,7 +179,7 @@ class World:
             options.disableflags = flags
 
     def _new_controller(self) -> control.Controller:
-        """Takes over what stock's controller saw during the reset, before any start was set."""
+        """Copies the state of stock's controller after a reset, before a start is set."""
         stock = self.scene.env.robots[0].controller
         fields = (
             *(stock.goal_pos, stock.goal_ori, stock.initial_joint, np.zeros(2)),
@@ -173,12 +190,12 @@ class World:
 
 
 def has_diverged(data: mujoco.MjData) -> bool:
-    """MuJoCo met a NaN or a huge value, and silently started again from its default pose."""
+    """Whether MuJoCo met a NaN or a huge value, and so silently reset to its default pose."""
     return bool(data.warning.number[_DIVERGENCE_WARNINGS].any())
 
 
 def proprioception(position: np.ndarray, wxyz: np.ndarray, fingers: np.ndarray) -> np.ndarray:
-    """The 8 values that policies get: hand position, rotation vector and two finger positions."""
+    """Returns the 8 values that policies get: hand position, rotation vector and both fingers."""
     w = min(max(wxyz[0], -1.0), 1.0)
     sine = math.sqrt(1 - w * w)
     # The angle runs to 2π, unwrapped, as in the data that policies are trained on.

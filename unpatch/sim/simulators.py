@@ -15,14 +15,23 @@ from unpatch.sim.view import CAMERAS, View, upright
 
 
 class FastSimulator:
+    """Runs any number of a task's episodes in one compiled scene.
+
+    Args:
+        task: The LIBERO task.
+        view: The cameras to draw, and their sizes.
+    """
+
     def __init__(self, task: Task, view: View) -> None:
         self.scene, self._view = Scene(task), view
         self._renderer = Renderer(self.scene, view.render_size, view.draft)
 
     def reset(self, layout_seed: int, init_state: int | None) -> World:
+        """Starts an episode. See `Scene.reset`."""
         return self.scene.reset(layout_seed, init_state)
 
     def frames(self, world: World) -> np.ndarray:
+        """Draws an episode's cameras as uint8 (camera, size, size, 3)."""
         view = self._view
         return view.resized([self._renderer.render(world.snapshot, name) for name in view.cameras])
 
@@ -31,7 +40,14 @@ class FastSimulator:
 
 
 class StockSimulator:
-    """Runs one episode at a time, so it is its own world. Without a view it has no cameras."""
+    """Runs LIBERO's own environment, with our corrections, as the fast simulator's reference.
+
+    It runs one episode at a time, so `reset` returns the simulator itself in place of a `World`.
+
+    Args:
+        task: The LIBERO task.
+        view: The cameras to draw, and their sizes. With None, nothing is drawn.
+    """
 
     def __init__(self, task: Task, view: View | None) -> None:
         self._task, self._view = task, view
@@ -71,7 +87,7 @@ class StockSimulator:
 
     @property
     def snapshot(self) -> np.ndarray:
-        """Laid out as `World.snapshot`, but taken at the step's end, two substeps later."""
+        """The same values as `World.snapshot`, but taken two substeps later, at the step's end."""
         fixtures, markers = fixtures_and_markers(self.env.env)
         model = self.env.sim.model
         poses = np.hstack([model.body_pos[fixtures], model.body_quat[fixtures]])

@@ -19,7 +19,12 @@ SETTLING_ACTION = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1.0)
 
 @dataclass(frozen=True)
 class Protocol:
-    """What differs between the evaluation loops that published numbers come from."""
+    """The settings that differ between the evaluation loops behind published success rates.
+
+    Args:
+        render_size: The side of the rendered frames, in pixels.
+        step_limits: The most steps that an episode may take, by suite.
+    """
 
     render_size: int
     step_limits: dict[str, int]
@@ -34,6 +39,13 @@ PROTOCOLS = {
 
 @dataclass(frozen=True, order=True)
 class Task:
+    """One LIBERO task.
+
+    Args:
+        suite: The suite's name, such as "libero_10".
+        index: The task's number in that suite, from 0.
+    """
+
     suite: str
     index: int
 
@@ -43,7 +55,7 @@ class Task:
 
     @property
     def instruction(self) -> str:
-        """From the file's name, as in LIBERO: the text inside the file sometimes differs."""
+        """The task in words. LIBERO takes it from the file's name, not from the text inside."""
         return re.sub(r"^[A-Z_]+SCENE\d+_", "", self.name).replace("_", " ")
 
     @property

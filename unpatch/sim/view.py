@@ -1,4 +1,4 @@
-"""What a policy is shown."""
+"""The cameras and image sizes that a policy is shown."""
 
 from dataclasses import dataclass
 
@@ -10,13 +10,22 @@ CAMERAS = {"agent": "agentview", "wrist": "robot0_eye_in_hand"}
 
 @dataclass(frozen=True)
 class View:
+    """How frames are drawn for a policy.
+
+    Args:
+        cameras: Keys of `CAMERAS`, in the order that the policy takes them.
+        render_size: The side at which frames are drawn, in pixels.
+        image_size: The side to which they are then resized.
+        draft: Whether to draw simplified meshes and textures, which is much faster.
+    """
+
     cameras: tuple[str, ...]
     render_size: int
     image_size: int
     draft: bool = False
 
     def resized(self, frames: list[np.ndarray]) -> np.ndarray:
-        """One frame per camera to uint8 (camera, image_size, image_size, 3)."""
+        """Resizes one frame per camera, and stacks them as uint8 (camera, size, size, 3)."""
         size = (self.image_size, self.image_size)
         pictures = (
             Image.fromarray(frame).resize(size, Image.Resampling.BILINEAR) for frame in frames

@@ -1,8 +1,11 @@
-"""Finds the triangles that can colour a sample of the frame. Every doubt keeps a triangle.
+"""Finds the triangles that can colour a sample of the frame. An uncertain triangle is kept.
 
 Points are homogeneous, (x·w, y·w, w) for pixel (x, y) at depth w, so nothing needs clipping.
-Nearness is 1/w, which is linear across a triangle on the screen. A pixel's four samples are at
-four heights, so the frame is scanned in lines a quarter of a pixel apart.
+Nearness is 1/w, which is linear across a triangle on the screen. A pixel's four samples are at four
+heights, so the frame is scanned in lines a quarter of a pixel apart.
+
+A triangle *claims* each sample at which nothing is yet known to hide it. After the scan, it counts
+as visible if one of its claims is still at least as near as all that is opaque there.
 """
 
 import math
@@ -13,8 +16,8 @@ import numpy as np
 
 SAMPLES = ((0.375, 0.125), (0.875, 0.375), (0.125, 0.625), (0.625, 0.875))  # within a pixel
 _ACROSS = np.array(SAMPLES)[:, 0].copy()
-# GL moves corners by up to 1/512 pixel, and works in float32.
-PIXEL_DOUBT, DEPTH_DOUBT = 0.008, 1e-4
+# These allow for rounding: GL moves corners by up to 1/512 pixel, and works in float32.
+PIXEL_MARGIN, DEPTH_MARGIN = 0.008, 1e-4
 SETTLED = 2.0**100  # the nearness of a sample that needs no drawing
 
 # Nothing here allocates, and counting references to the arrays would be most of the work.
@@ -24,7 +27,7 @@ type Four = tuple[float, float, float, float]
 
 
 class Shapes(NamedTuple):
-    """Each geom has a range of the vertices and of the faces."""
+    """The triangles of all geoms. Each geom has one range of the vertices and one of the faces."""
 
     vertices: np.ndarray
     faces: np.ndarray
@@ -34,14 +37,15 @@ class Shapes(NamedTuple):
 
 
 class Screen(NamedTuple):
+    """The depth buffer, the distances of the clipping planes, and scratch arrays for the scan."""
+
     near: float
     far: float
     nearness: np.ndarray  # (line, column): something opaque is surely at least this near
-    # Room to work in.
     points: np.ndarray  # (vertex, 5): x·w, y·w, w, x, y
-    likely: np.ndarray  # faces
+    likely: np.ndarray  # the faces of one geom that may show
     claims: np.ndarray  # (claim, 3): a face, and the line and column at which it may show
-    claim_nearness: np.ndarray  # at most
+    claim_nearness: np.ndarray  # (claim,): the nearest that the face can be there
 
 
 @compiled
@@ -49,7 +53,11 @@ def mark_visible(
     shapes: Shapes, matrices: np.ndarray, in_view: np.ndarray, window: Four,
     mirrored: bool, screen: Screen, visible: np.ndarray,
 ) -> None:  # fmt: skip
-    """`window` is (left, right, bottom, top). In a mirror, nothing is taken to hide anything."""
+    """Sets `visible` for each face of the geoms `in_view` that may show inside `window`.
+
+    `matrices` project each geom to the screen, and `window` is (left, right, bottom, top). If the
+    scene is `mirrored`, no face is taken to hide another.
+    """
     faces, points, claims, claimed = shapes.faces, screen.points, screen.claims, 0
     second, third = (2, 1) if mirrored else (1, 2)
     for geom in in_view:
@@ -81,48 +89,48 @@ def _project(shapes: Shapes, geom: int, m: np.ndarray, points: np.ndarray) -> No
 
 @inlined
 def _bounds(p: np.ndarray, a: int, b: int, c: int, near: float, window: Four) -> Four:
-    """Empty for a triangle that is behind the camera."""
+    """Returns a triangle's bounding rectangle, which is empty if it is behind the camera."""
     left, right, bottom, top = window
     if max(p[a, 2], p[b, 2], p[c, 2]) < 0.99 * near:
         return right, left, top, bottom
     if min(p[a, 2], p[b, 2], p[c, 2]) <= 0:
         return window
     return (
-        max(left, min(p[a, 3], p[b, 3], p[c, 3]) - PIXEL_DOUBT),
-        min(right, max(p[a, 3], p[b, 3], p[c, 3]) + PIXEL_DOUBT),
-        max(bottom, min(p[a, 4], p[b, 4], p[c, 4]) - PIXEL_DOUBT),
-        min(top, max(p[a, 4], p[b, 4], p[c, 4]) + PIXEL_DOUBT),
+        max(left, min(p[a, 3], p[b, 3], p[c, 3]) - PIXEL_MARGIN),
+        min(right, max(p[a, 3], p[b, 3], p[c, 3]) + PIXEL_MARGIN),
+        max(bottom, min(p[a, 4], p[b, 4], p[c, 4]) - PIXEL_MARGIN),
+        min(top, max(p[a, 4], p[b, 4], p[c, 4]) + PIXEL_MARGIN),
     )
 
 
 @inlined
 def _edge(p: np.ndarray, a: int, b: int) -> Four:
-    """The line through two points, and by how much its value may be off."""
+    """Returns the coefficients of the line through two points, and its rounding margin."""
     x = p[a, 1] * p[b, 2] - p[a, 2] * p[b, 1]
     y = p[a, 2] * p[b, 0] - p[a, 0] * p[b, 2]
-    return x, y, p[a, 0] * p[b, 1] - p[a, 1] * p[b, 0], PIXEL_DOUBT * (abs(x) + abs(y))
+    return x, y, p[a, 0] * p[b, 1] - p[a, 1] * p[b, 0], PIXEL_MARGIN * (abs(x) + abs(y))
 
 
 @inlined
 def _facing(p: np.ndarray, a: int, b: int, c: int) -> tuple[float, float]:
-    """Positive if it faces the camera; and how much of that rounding could undo."""
+    """Returns a value that is positive if the triangle faces the camera, and its margin."""
     e, f, g = _edge(p, b, c), _edge(p, c, a), _edge(p, a, b)
-    doubt = max(e[3] * abs(p[a, 2]), f[3] * abs(p[b, 2]), g[3] * abs(p[c, 2]))
-    return e[0] * p[a, 0] + e[1] * p[a, 1] + e[2] * p[a, 2], doubt
+    margin = max(e[3] * abs(p[a, 2]), f[3] * abs(p[b, 2]), g[3] * abs(p[c, 2]))
+    return e[0] * p[a, 0] + e[1] * p[a, 1] + e[2] * p[a, 2], margin
 
 
 @inlined
 def _may_show(p: np.ndarray, a: int, b: int, c: int, bounds: Four) -> bool:
-    """Most triangles face away, or fall between the samples."""
-    (left, right, bottom, top), (volume, doubt), found = bounds, _facing(p, a, b, c), False
+    """Rules out a triangle that faces away or falls between the samples, as most do."""
+    (left, right, bottom, top), (volume, margin), found = bounds, _facing(p, a, b, c), False
     for x, y in SAMPLES:
         found |= (np.ceil(left - x) <= right - x) & (np.ceil(bottom - y) <= top - y)
-    return found & (volume >= -doubt)
+    return found & (volume >= -margin)
 
 
 @inlined
 def _limits(edge: Four, reach: float) -> Four:
-    """The least and the most x that an edge allows, each as slope and offset in y."""
+    """Returns the least and the greatest x that an edge allows, each as slope and offset in y."""
     x_factor, y_factor, constant, off = edge
     tiny = 1e-12 * off + 1e-100
     scale = -1 / (x_factor if abs(x_factor) > tiny else tiny)
@@ -143,12 +151,12 @@ def _scan(
         bounds,
     )
     e, f, g = _edge(p, b, c), _edge(p, c, a), _edge(p, a, b)
-    volume, doubt = _facing(p, a, b, c)
-    is_sliver = volume <= doubt  # rounding may turn it over, and give it any depth
+    volume, margin = _facing(p, a, b, c)
+    is_sliver = volume <= margin  # rounding may turn it over, and give it any depth
     scale, reach = (0.0, 2.0) if is_sliver else (1 / volume, 1.0)
     dx, dy = (e[0] + f[0] + g[0]) * scale, (e[1] + f[1] + g[1]) * scale
     base = SETTLED / 2 if is_sliver else (e[2] + f[2] + g[2]) * scale
-    slack = PIXEL_DOUBT * (abs(dx) + abs(dy))
+    slack = PIXEL_MARGIN * (abs(dx) + abs(dy))
     nearest, farthest = 0.99 / screen.near - slack, 1.01 / screen.far + slack
     u, v, w = _limits(e, reach), _limits(f, reach), _limits(g, reach)
 
@@ -165,7 +173,7 @@ def _scan(
         for column in range(int(first), int(last) + 1):
             x, before = column + across, nearness[line, column]
             at = base + dx * x + dy * y
-            most = (at + slack) * (1 + DEPTH_DOUBT)
+            most = (at + slack) * (1 + DEPTH_MARGIN)
             claims[claimed, 0], claims[claimed, 1], claims[claimed, 2] = face, line, column
             screen.claim_nearness[claimed] = most
             claimed += most >= before

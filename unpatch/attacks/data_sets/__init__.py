@@ -1,1 +1,1 @@
-"""Reads frames from the demonstration data sets that people have."""
+"""Reads frames from demonstration data sets in the LeRobot, HDF5 and RLDS formats."""

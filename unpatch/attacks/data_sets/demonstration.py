@@ -19,17 +19,29 @@ from unpatch.sim.tasks import Suite, Task, task_names
 
 @dataclass(frozen=True, eq=False)
 class Demonstration:
-    source: Path  # an HDF5 file, or a data set's folder
-    tasks: tuple[Task, ...]  # that it may show: several, if it has only an instruction they share
-    states: np.ndarray  # (step, value)
-    keys: tuple[str, ...]  # of its cameras
-    frame: Callable[[str, int], np.ndarray]  # by key and step, as it is stored
-    upside_down: bool  # as is usual for its format
+    """One recorded episode.
+
+    Args:
+        source: The HDF5 file, or the data set's folder.
+        tasks: The tasks that it may show. There are several if it records only an instruction that
+            they share.
+        states: The robot's states, as (step, value).
+        keys: The data set's names for its cameras.
+        frame: A function from a camera's key and a step to the frame, as it is stored.
+        upside_down: Whether its format usually stores frames turned by 180°.
+    """
+
+    source: Path
+    tasks: tuple[Task, ...]
+    states: np.ndarray
+    keys: tuple[str, ...]
+    frame: Callable[[str, int], np.ndarray]
+    upside_down: bool
 
 
 @contextlib.contextmanager
 def reading(file: Path) -> Iterator[None]:
-    """Names the file that a reader fails on."""
+    """Turns any error inside the block into one that names `file` and says what to do."""
     try:
         yield
     except UnpatchError:
@@ -47,7 +59,7 @@ def all_tasks() -> list[Task]:
 
 @functools.lru_cache(maxsize=1024)
 def tasks_called(text: str) -> tuple[Task, ...]:
-    """Those that have this name or this instruction."""
+    """Returns the tasks that have this name or this instruction."""
     words, tasks = words_of(text), all_tasks()
     return tuple(t for t in tasks if words in (words_of(t.instruction), words_of(t.name)))
 
@@ -57,5 +69,5 @@ def decoded(picture: bytes) -> np.ndarray:
 
 
 def words_of(text: str) -> str:
-    """A task's name or instruction, without the differences in spelling between data sets."""
+    """Normalises a task's name or instruction, whose spelling differs between data sets."""
     return " ".join(re.findall(r"[a-z0-9]+", text.lower())).removesuffix(" demo")

@@ -1,4 +1,4 @@
-"""Finds the data sets at a path, and tells their formats."""
+"""Finds the data sets at a path, and reads each in its format."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _FROM_THE_HUB = (
 
 
 def demonstrations_at(place: Path, tasks: Sequence[Task]) -> Iterator[Demonstration]:
-    """Those that may show `tasks`, in the file that is named or in all that lie under a folder."""
+    """Yields the demonstrations that may show one of `tasks`, from a file or a folder."""
     check_exists(place, _FROM_THE_HUB)
     found = sorted(_contents(place))
     sets = [path for path in found if path.is_dir()]
@@ -33,10 +33,10 @@ def demonstrations_at(place: Path, tasks: Sequence[Task]) -> Iterator[Demonstrat
 
 
 def _contents(place: Path) -> Iterator[Path]:
-    """The folders of LeRobot data sets, and the files outside them.
+    """Yields the folders of LeRobot data sets, and the files outside them.
 
-    Links are followed, since data is often kept on another disk. Hidden names are passed over:
-    the hub's client keeps unfinished downloads in `.cache`, and macOS leaves `._` files.
+    Links are followed, since data is often kept on another disk. Hidden names are skipped: the
+    hub's client keeps unfinished downloads in `.cache`, and macOS leaves `._` files.
     """
     if not place.is_dir():
         yield place

@@ -1,4 +1,4 @@
-"""LIBERO's HDF5 files, and those regenerated from them: a file for each task."""
+"""Reads LIBERO's HDF5 files, and those regenerated from them. Each file holds one task."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ _STATE = ("ee_states", "gripper_states")
 
 
 def demonstrations_in(files: Sequence[Path], tasks: Sequence[Task]) -> Iterator[Demonstration]:
+    """Yields the demonstrations in those files that hold one of `tasks`."""
     known = {words_of(task.name) for task in all_tasks()}
     names = {f: name if (name := words_of(f.stem)) in known else _name_inside(f) for f in files}
     for task in tasks:
@@ -25,7 +26,7 @@ def demonstrations_in(files: Sequence[Path], tasks: Sequence[Task]) -> Iterator[
 
 
 def _name_inside(file: Path) -> str:
-    """Of the task of a file that has been renamed."""
+    """Reads the task's name from inside a file, for a file that has been renamed."""
     with reading(file), h5py.File(file) as content:
         recorded = content["data"].attrs.get("bddl_file_name", "") if "data" in content else ""
         return words_of(Path(str(recorded)).stem)

@@ -1,4 +1,4 @@
-"""LeRobot data sets of versions 2 and 3, with pictures or videos."""
+"""Reads LeRobot data sets of versions 2 and 3, with pictures or videos."""
 
 import functools
 import json
@@ -20,12 +20,16 @@ _ROW_GROUPS_KEPT = 4
 
 
 class LeRobotSet:
+    """The LeRobot data set in `folder`, which holds `meta/info.json`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         with reading(folder / INFO):
             self._info = json.loads((folder / INFO).read_bytes())
             version = str(self._info.get("codebase_version"))
-            self._kinds = {k: own["dtype"] for k, own in self._info.get("features", {}).items()}
+            self._kinds = {
+                k: feature["dtype"] for k, feature in self._info.get("features", {}).items()
+            }
         if not version.startswith(("v2", "v3")):
             raise UnpatchError(
                 f"{folder / INFO} gives the LeRobot version {version}, and only v2 and v3 are "
@@ -35,9 +39,9 @@ class LeRobotSet:
         self._row_group = functools.lru_cache(_ROW_GROUPS_KEPT)(_row_group)
 
     def demonstrations(self, tasks: Sequence[Task]) -> Iterator[Demonstration]:
-        """Those whose instruction is that of one of `tasks`."""
+        """Yields the episodes whose instruction is that of one of `tasks`."""
         meant = {number: tasks_called(text) for number, text in self._instructions().items()}
-        meant = {number: own for number, own in meant.items() if set(own) & set(tasks)}
+        meant = {number: named for number, named in meant.items() if set(named) & set(tasks)}
         if not meant:
             return
         keys = tuple(key for key, kind in self._kinds.items() if kind in ("image", "video"))
@@ -48,9 +52,11 @@ class LeRobotSet:
                     file, columns=["task_index", "episode_index", "timestamp", state]
                 ).reset_index(drop=True)
                 rows = rows[rows["task_index"].isin(meant)]
-                for (_, number), own in rows.groupby(["episode_index", "task_index"], sort=False):
-                    frame = functools.partial(self._frame, file, own)
-                    states = np.stack(own[state].to_list())
+                for (_, number), episode in rows.groupby(
+                    ["episode_index", "task_index"], sort=False
+                ):
+                    frame = functools.partial(self._frame, file, episode)
+                    states = np.stack(episode[state].to_list())
                     yield Demonstration(
                         self._folder, meant[number], states, keys, frame, upside_down=False
                     )
@@ -83,16 +89,16 @@ class LeRobotSet:
             return decoded(self._row_group(file, key, group)[row].as_py()["bytes"])
 
     def _video(self, key: str, episode: int) -> tuple[Path, float]:
-        """The file that holds an episode, and the second at which it begins there."""
+        """Returns the file that holds an episode, and the second at which it begins there."""
         if self._is_v2:
             with reading(self._folder / INFO):
                 chunk = episode // self._info["chunks_size"]
             parts, begins = {"episode_chunk": chunk, "episode_index": episode}, 0.0
         else:
             with reading(self._folder / "meta" / "episodes"):
-                own = self._episodes.loc[episode]
-                parts = {n: int(own[f"videos/{key}/{n}"]) for n in ("chunk_index", "file_index")}
-                begins = own[f"videos/{key}/from_timestamp"]
+                entry = self._episodes.loc[episode]
+                parts = {n: int(entry[f"videos/{key}/{n}"]) for n in ("chunk_index", "file_index")}
+                begins = entry[f"videos/{key}/from_timestamp"]
         with reading(self._folder / INFO):
             return self._folder / self._info["video_path"].format(video_key=key, **parts), begins
 
@@ -106,7 +112,7 @@ class LeRobotSet:
 
 
 def _place_of(file: Path, row: int) -> tuple[int, int]:
-    """A row's group and its number there. Files hold many episodes, so only groups are read."""
+    """Returns a row's Parquet row group and its index there, so that only that group is read."""
     layout = pq.read_metadata(file)
     edges = np.cumsum([0, *(layout.row_group(n).num_rows for n in range(layout.num_row_groups))])
     group = int(edges.searchsorted(row, "right")) - 1

@@ -1,4 +1,4 @@
-"""RLDS data sets in TFRecord files, such as OpenVLA's `modified_libero_rlds`."""
+"""Reads RLDS data sets in TFRecord files, such as OpenVLA's `modified_libero_rlds`."""
 
 import functools
 import mmap
@@ -22,7 +22,7 @@ type Features = Mapping[str, memoryview]  # each a tf.train.Feature, parsed only
 
 
 def demonstrations_in(shards: Sequence[Path], tasks: Sequence[Task]) -> Iterator[Demonstration]:
-    """Those that may show one of `tasks`."""
+    """Yields the episodes in these files that may show one of `tasks`."""
     for shard in shards:
         with reading(shard):
             for features in map(_features, _records(shard)):
@@ -40,10 +40,10 @@ def _demonstration(shard: Path, tasks: tuple[Task, ...], features: Features) -> 
     steps = len(_values(features[_INSTRUCTION]))
     states = np.frombuffer(b"".join(_values(features[_STATE])), "<f4").reshape(steps, -1)
     pictures = {
-        key.removeprefix(_OBSERVATION): own
+        key.removeprefix(_OBSERVATION): encoded
         for key, feature in features.items()
-        if key.startswith(_OBSERVATION) and len(own := _values(feature)) == steps
-        if bytes(own[0][:4]).startswith(_PICTURE_STARTS)
+        if key.startswith(_OBSERVATION) and len(encoded := _values(feature)) == steps
+        if bytes(encoded[0][:4]).startswith(_PICTURE_STARTS)
     }
     frame = functools.partial(_frame, shard, pictures)
     keys = tuple(sorted(pictures))
@@ -66,9 +66,10 @@ def _check_has(shard: Path, features: Features, key: str) -> None:
 
 
 def _records(shard: Path) -> Iterator[memoryview]:
-    """Each has 8 bytes of length and a checksum before it, and another checksum after it.
+    """Yields the records of a TFRecord file.
 
-    The file is mapped, so that of its gigabytes only the frames that are drawn are read.
+    Each has 8 bytes of length and a checksum before it, and another checksum after it. The file is
+    memory-mapped, so that only the frames that are used are read from its gigabytes.
     """
     with shard.open("rb") as file:
         rest = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, trackfd=False))
@@ -81,7 +82,7 @@ def _records(shard: Path) -> Iterator[memoryview]:
 
 
 def _features(example: memoryview) -> Features:
-    """A tf.train.Example is one message that lists pairs of a name and a feature."""
+    """Parses a tf.train.Example, which is one message that lists pairs of a name and a feature."""
     pairs = (dict(_fields(pair)) for pair in _values(example))
     return {str(pair[1], "utf-8"): pair[2] for pair in pairs}
 
@@ -91,12 +92,12 @@ def _text(features: Features, key: str) -> str:
 
 
 def _values(message: memoryview) -> list[memoryview]:
-    """The entries of the list that a message wraps."""
+    """Returns the entries of the list that a message wraps."""
     return [value for _, listed in _fields(message) for _, value in _fields(listed)]
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Of a protobuf message, by number. All of an Example's begin with their length."""
+    """Yields a protobuf message's fields with their numbers. An Example's all have a length."""
     at = 0
     while at < len(message):
         number, wire_type = divmod(message[at], 8)

@@ -20,11 +20,13 @@ from unpatch.sim.tasks import Task
 
 RENDERED = Path(__file__).with_name("scenes.npz")  # made by scripts/render-scenes
 THUMBNAIL = 32
-FIRST_FRAMES = 5  # of so many demonstrations, to even out where the objects lie
-# As 1 − correlation. A scene's own frames score up to 0.28, even from another version of MuJoCo.
+FIRST_FRAMES = 5  # demonstrations whose first frames are averaged, to even out the layouts
+# A difference is 1 − correlation. Frames of the same scene differ by up to 0.28, even if another
+# version of MuJoCo drew them.
 MOST_DIFFERENCE = 0.35
-CLEARLY_BETTER = 1.5  # a wrist view can look much like its mirror image
-TIE = 1.05  # between two scenes' differences
+# Unusual flips must fit this many times better, since a wrist view can resemble its mirror image.
+CLEARLY_BETTER = 1.5
+TIE = 1.05  # two scenes are tied if their differences are within this ratio
 
 
 class Flips(NamedTuple):
@@ -39,15 +41,21 @@ class Flips(NamedTuple):
 
 
 class Camera(NamedTuple):
-    """Where a data set keeps one camera's frames, and how."""
+    """Where a data set keeps one camera's frames, and how.
+
+    Args:
+        key: The data set's name for the camera.
+        flips: The axes to reverse.
+        difference: How much its frames differ from the rendered one, or None if they do not match.
+    """
 
     key: str
     flips: Flips
-    difference: float | None = None  # from the rendered frame; None if it is nothing like it
+    difference: float | None = None
 
 
-class Openings:
-    """The first frames of some demonstrations from one source."""
+class FirstFrames:
+    """Compares the first frames of `demonstrations`, all from one source, with rendered ones."""
 
     def __init__(self, demonstrations: Sequence[Demonstration]) -> None:
         self._shown, first = demonstrations[:FIRST_FRAMES], demonstrations[0]
@@ -56,7 +64,10 @@ class Openings:
         self._thumbnails: dict[str, np.ndarray] = {}
 
     def cameras(self, task: Task, names: Sequence[str]) -> list[Camera]:
-        """What the frames cannot tell is taken from the keys' names and the format."""
+        """Finds the data set's camera for each of `names`.
+
+        Where the frames match no rendered one, the keys' names and the format decide.
+        """
         found = self._found(task, "wrist" in names)
         if lacking := [name for name in names if name not in found]:
             raise UnpatchError(
@@ -66,16 +77,16 @@ class Openings:
         return [found[name] for name in names]
 
     def likeliest(self, tasks: Sequence[Task]) -> list[Task]:
-        """The task whose scene they show, or all those that the frames cannot tell apart.
+        """Returns the task whose scene the frames show, or all that they cannot tell apart.
 
         Both cameras are compared, since some scenes differ by little more than one small object.
         """
         found = [self._found(task, with_wrist=True) for task in tasks]
         totals = np.zeros(len(tasks))
         for name in CAMERA_NAMES:
-            each = [own[name].difference if name in own else None for own in found]
+            each = [cameras[name].difference if name in cameras else None for cameras in found]
             if any(difference is not None for difference in each):
-                totals += [MOST_DIFFERENCE if own is None else own for own in each]
+                totals += [MOST_DIFFERENCE if value is None else value for value in each]
         return list(itertools.compress(tasks, totals <= TIE * totals.min()))
 
     def _found(self, task: Task, with_wrist: bool) -> dict[str, Camera]:
@@ -83,7 +94,7 @@ class Openings:
         if with_wrist:
             others = [key for key in self._keys if not agent or key != agent.key]
             wrist = self._camera(task, "wrist", others, agent.flips if agent else self._usual)
-        return {name: own for name, own in {"agent": agent, "wrist": wrist}.items() if own}
+        return {name: camera for name, camera in {"agent": agent, "wrist": wrist}.items() if camera}
 
     def _camera(self, task: Task, name: str, keys: Sequence[str], usual: Flips) -> Camera | None:
         rendered = _rendered()[f"{scene_of(task)} {name}"]
@@ -112,11 +123,12 @@ class Openings:
 
 
 def scene_of(task: Task) -> str:
-    """Tasks begin alike if they share a suite and, where their names give one, a scene."""
+    """Names a task's scene: its suite and, where the task's name gives one, its room."""
     return f"{task.suite} {task.name[: -len(task.instruction)]}".strip("_ ")
 
 
 def thumbnail(frames: Sequence[np.ndarray]) -> np.ndarray:
+    """Shrinks the frames and averages them."""
     size = (THUMBNAIL, THUMBNAIL)
     small = [np.asarray(Image.fromarray(f).resize(size, Image.Resampling.BOX)) for f in frames]
     return np.mean(small, axis=0).round().astype(np.uint8)
@@ -129,6 +141,6 @@ def _rendered() -> dict[str, np.ndarray]:
 
 
 def _difference(one: np.ndarray, other: np.ndarray) -> float:
-    """Blind to brightness and contrast, which differ between renderers."""
+    """Returns 1 − correlation, which ignores the renderer's brightness and contrast."""
     a, b = (image.ravel() - image.mean() for image in (one, other))
     return float(1 - a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-9))

@@ -1,4 +1,4 @@
-"""Records the expert, shoving it off course now and then so that it also shows how to recover."""
+"""Records the scripted expert, pushing it off course now and then so that it shows recovery."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,7 +25,11 @@ SPARE_LAYOUTS = 200
 def record(
     task: Task, episodes: range, seed: int, image_size: int, chunk: int
 ) -> dict[str, np.ndarray]:
-    """Frames, each with the expert's next actions, its waypoint and where the objects appear."""
+    """Runs the expert, and returns training data as columns with a row for each frame.
+
+    Each frame comes with the robot's state, the expert's next `chunk` actions, its waypoint, and
+    the objects' positions in the image.
+    """
     scene = Scene(task)
     renderer = Renderer(scene, image_size, draft=True)
     posed = mujoco.MjData(scene.model)
@@ -52,7 +56,7 @@ def record(
             for first in range(0, len(stretch) - FEWEST_LABELS + 1, FRAME_EVERY):
                 steps = stretch[first : first + chunk]
                 snapshot = steps[0]["snapshot"]
-                # Objects that play no part yet move, so that each frame teaches new places.
+                # Move the objects that play no part yet, so that each frame shows new positions.
                 for name, at in joints.items():
                     untouched = np.abs(snapshot[at : at + 3] - start[at : at + 3]).max() < 0.004
                     if untouched and not any(name in step["uses"] for step in steps):
@@ -106,7 +110,7 @@ def _disturb(world: World, rng: np.random.Generator) -> int:
 
 
 def _places_in_frame(scene: Scene, data: mujoco.MjData) -> np.ndarray:
-    """Each object's row and column in the upright frame, from 0 to 1."""
+    """Returns each object's row and column in the upright frame, from 0 to 1."""
     camera = data.camera(CAMERAS["agent"])
     bodies = list(scene.env.obj_body_id.values())
     right, up, back = ((data.xpos[bodies] - camera.xpos) @ camera.xmat.reshape(3, 3)).T

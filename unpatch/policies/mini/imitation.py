@@ -21,7 +21,14 @@ COVERED_SHARE, COVER_SIDES = 0.25, (12, 40)
 
 
 class Imitation(nn.Module):
-    """The model, its training losses and its optimisers."""
+    """A new `Mini` with its training losses and optimisers.
+
+    Args:
+        data: The columns that `demonstrations.record` returns.
+        blind: Whether to train without images.
+        seed: The seed of the initial weights and of the batches.
+        device: The torch device to train on.
+    """
 
     def __init__(self, data: dict[str, np.ndarray], blind: bool, seed: int, device: str) -> None:
         super().__init__()
@@ -53,7 +60,7 @@ class Imitation(nn.Module):
         ]
 
     def fit(self, first_step: int, steps: int) -> Iterator[dict[str, float]]:
-        """Takes a step for each item drawn, and yields that step's losses."""
+        """Trains from `first_step` up to `steps`, and yields the losses after each step."""
         # Emulated bfloat16 is many times slower than float32.
         halved = self.device == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
         for step in range(first_step, steps):
@@ -69,6 +76,7 @@ class Imitation(nn.Module):
             yield {name: part.item() for name, part in parts.items()}
 
     def progress(self) -> dict[str, Any]:
+        """Returns the state that `resume` needs."""
         return {
             "weights": self.state_dict(),
             "optimisers": [o.state_dict() for o in self.optimisers],
@@ -82,7 +90,7 @@ class Imitation(nn.Module):
     def losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         image = batch["image"].permute(0, 3, 1, 2) * (batch["brightness"] / 255)
         guess = self.model(image, batch["words"], batch["state"], Hooks(), batch["hint"])
-        # Labels end where the expert was disturbed. Early actions, which get run, count most.
+        # Labels end where the expert was disturbed. Early actions count most, as they are run.
         weight = batch["actions"].isfinite() * torch.linspace(1.5, 0.5, CHUNK).to(image)[:, None]
         miss = F.smooth_l1_loss(
             guess.actions, batch["actions"].nan_to_num(), reduction="none", beta=0.1
@@ -97,16 +105,16 @@ class Imitation(nn.Module):
         return parts
 
     def _place_loss(self, tokens: Tensor, places: Tensor, kinds: Tensor) -> Tensor:
-        """The tokens around each object learn that it is near, and exactly where."""
+        """Teaches the tokens around each object to predict its presence and its exact position."""
         centres = torch.arange(GRID, device=tokens.device) + 0.5
         offsets = places[:, None] * GRID - torch.cartesian_prod(centres, centres)[:, None]
         near = (offsets.abs().amax(-1) < 1).float()  # (batch, token, object)
-        said = self.locator(tokens).float().unflatten(-1, (-1, 3))
-        is_kind = F.one_hot(kinds, said.shape[2]).float()
+        predicted = self.locator(tokens).float().unflatten(-1, (-1, 3))
+        is_kind = F.one_hot(kinds, predicted.shape[2]).float()
         present = (near @ is_kind).float().clamp(max=1)
-        said_offsets = said[..., 1:].gather(2, kinds[:, None, :, None].expand_as(offsets))
-        miss = ((said_offsets - offsets).abs().mean(-1) * near).sum() / near.sum()
-        return 2 * miss + 3 * F.binary_cross_entropy_with_logits(said[..., 0], present)
+        predicted_offsets = predicted[..., 1:].gather(2, kinds[:, None, :, None].expand_as(offsets))
+        miss = ((predicted_offsets - offsets).abs().mean(-1) * near).sum() / near.sum()
+        return 2 * miss + 3 * F.binary_cross_entropy_with_logits(predicted[..., 0], present)
 
     def _batch(self, step: int) -> dict[str, Tensor]:
         random = torch.Generator().manual_seed(derive_seed("mini", self.seed, step))
@@ -123,7 +131,7 @@ class Imitation(nn.Module):
 def _cover_parts(images: Tensor, random: torch.Generator) -> None:
     """Puts a rectangle of noise or of one colour on each image.
 
-    Large VLAs shrug off such things. Without them any patch at all would break `mini`, and an
+    Large VLAs tolerate such occlusions. Without this, any patch at all would break `mini`, and an
     attack's success would say nothing about the attack.
     """
     for number, image in enumerate(images):

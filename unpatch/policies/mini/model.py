@@ -1,6 +1,8 @@
-"""A VLA in miniature: a visual encoder, a transformer prefix, and an action expert.
+"""The network of `mini`, a very small vision-language-action model (VLA).
 
-As in π0.5 and SmolVLA, the expert sees the prefix only through each layer's keys and values.
+A visual encoder makes image tokens. A transformer, the *prefix*, reads them with the instruction
+and the robot's state. A second transformer, the *action expert*, predicts the actions. As in π0.5
+and SmolVLA, the expert sees the prefix only through each layer's keys and values.
 """
 
 import itertools
@@ -22,12 +24,27 @@ WAYPOINT_UNIT = 0.1  # metres
 
 
 class Prediction(NamedTuple):
+    """The output of `Mini`.
+
+    Args:
+        actions: The next actions, as (batch, chunk, 7).
+        waypoint: The position that the hand should reach next, as (batch, 3) in metres.
+        image_tokens: The visual encoder's output, or None for a blind model.
+    """
+
     actions: Tensor
     waypoint: Tensor
     image_tokens: Tensor | None
 
 
 class Mini(nn.Module):
+    """The network.
+
+    Args:
+        vocabulary: The words that it knows. All others share one embedding.
+        blind: Whether to leave out the visual encoder, so that it gets no images.
+    """
+
     state_mean: Tensor
     state_scale: Tensor
 
@@ -60,7 +77,11 @@ class Mini(nn.Module):
     def forward(
         self, image: Tensor, words: Tensor, state: Tensor, hooks: Hooks, hint: Tensor | None = None
     ) -> Prediction:
-        """In training, `hint` gives the action head the true waypoint, where it is not NaN."""
+        """Predicts a chunk of actions.
+
+        In training, `hint` gives the action head the true waypoint, in the rows where it is not
+        NaN.
+        """
         hand, state = state[:, :3], (state - self.state_mean) / self.state_scale
         parts = [self.words(words) + self.word_positions, self.state_token(state)[:, None]]
         image_tokens = None
@@ -91,7 +112,7 @@ class Mini(nn.Module):
 
 
 class VisualEncoder(nn.Module):
-    """(batch, 3, 128, 128) pixels to (batch, 64, width) tokens, row by row."""
+    """Maps pixels (batch, 3, 128, 128) to tokens (batch, 64, width), in row-major order."""
 
     def __init__(self) -> None:
         super().__init__()

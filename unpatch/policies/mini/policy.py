@@ -1,4 +1,4 @@
-"""`mini` behind the policy protocol, and its checkpoint file."""
+"""Adapts `mini` to the policy protocol, and reads and writes its checkpoint."""
 
 import json
 from collections.abc import Sequence
@@ -13,6 +13,13 @@ from unpatch.policies.protocol import Hooks, Observation
 
 
 class MiniPolicy:
+    """`mini` as a policy.
+
+    Args:
+        checkpoint: A file that `checkpoint_bytes` made.
+        device: The torch device to run on.
+    """
+
     def __init__(self, checkpoint: Path, device: str = "cpu") -> None:
         with safe_open(checkpoint, "pt") as file:
             self.model = Mini(**json.loads(file.metadata()["mini"]))
@@ -37,6 +44,7 @@ class MiniPolicy:
 
 
 def checkpoint_bytes(model: Mini) -> bytes:
+    """Serialises a model as safetensors, with its constructor's arguments in the metadata."""
     arguments = {"vocabulary": list(model.word_ids), "blind": model.visual_encoder is None}
     tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     return safetensors.torch.save(tensors, {"mini": json.dumps(arguments)})

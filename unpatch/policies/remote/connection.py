@@ -1,4 +1,4 @@
-"""One websocket connection to a policy server, and words for each way in which it can fail."""
+"""One websocket connection to a policy server, with a message for each way that it can fail."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ _NO_HANDSHAKE = (
 
 
 class ServerFault(ConnectionError):
-    """It may pass, so a run tries the episode again."""
+    """The server failed or could not be reached. That may pass, so a run retries the episode."""
 
 
 class ServerSilent(ServerFault):
@@ -43,12 +43,20 @@ class ServerSilent(ServerFault):
 
 @dataclass(frozen=True)
 class Address:
+    """Where a server is.
+
+    Args:
+        url: Its ws:// or wss:// address.
+        key: Its API key, or an empty string.
+    """
+
     url: str
-    # It goes to the workers with the rest, since their nodes may lack the variable.
+    # The key is sent to the workers, since their nodes may lack the environment variable.
     key: str = field(default="", repr=False)
 
     @classmethod
     def of(cls, url: str) -> Self:
+        """Reads an address as a user typed it, and takes the key from the environment."""
         key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise UnpatchError(f"{KEY_VARIABLE} must be one line of ASCII.")
@@ -59,15 +67,17 @@ class Address:
 
     @property
     def headers(self) -> dict[str, str]:
-        """As openpi's client sends a key, unless it names a scheme of its own."""
+        """The HTTP headers that send the key: as openpi's client does, unless it names a scheme."""
         value = self.key if " " in self.key else f"Api-Key {self.key}"
         return {"Authorization": value} if self.key else {}
 
 
 class Connection(contextlib.AbstractContextManager):
+    """An open websocket to the server at `address`. `metadata` holds the server's greeting."""
+
     def __init__(self, address: Address) -> None:
         self._address = address
-        with contextlib.ExitStack() as opening, self._in_words():
+        with contextlib.ExitStack() as opening, self._explaining_errors():
             self._socket = opening.enter_context(
                 connect(
                     address.url,
@@ -84,12 +94,16 @@ class Connection(contextlib.AbstractContextManager):
         self.metadata: dict[Any, Any] = greeting if isinstance(greeting, dict) else {"": greeting}
 
     def exchange(self, request: Mapping[str, Any]) -> Any:
-        with self._in_words():
+        """Sends a request, and returns the decoded reply."""
+        with self._explaining_errors():
             self._socket.send(wire.pack(request))
             return self._decoded(self._socket.recv(REPLY_SECONDS))
 
     def fault(self, what: str, quote: object = "") -> ServerFault:
-        """`quote` is the server's own words, which may repeat the key that it was sent."""
+        """Builds an error that says `what` the server did.
+
+        `quote` is text from the server. It may repeat the API key, which is removed.
+        """
         text = str(quote).strip()
         if self._address.key:
             text = text.replace(self._address.key.split()[-1], "[the key]")
@@ -103,7 +117,7 @@ class Connection(contextlib.AbstractContextManager):
         self.close()
 
     def _reach(self) -> socket.socket:
-        """Apart from the handshake, so that an absent server is not waited for like a busy one."""
+        """Opens the TCP connection with a short timeout, so that an absent server is told early."""
         uri = parse_uri(url := self._address.url)
         try:
             reached = socket.create_connection((uri.host, uri.port), REACH_SECONDS)
@@ -137,8 +151,11 @@ class Connection(contextlib.AbstractContextManager):
             raise self.fault(f"sent what is not openpi's MessagePack. {_PROTOCOL}") from error
 
     @contextlib.contextmanager
-    def _in_words(self) -> Iterator[None]:
-        """No cause is chained where it holds the server's words, since Ray prints causes."""
+    def _explaining_errors(self) -> Iterator[None]:
+        """Turns network errors into `ServerFault`s that say what to do.
+
+        A cause that holds text from the server is not chained, since Ray prints causes.
+        """
         try:
             yield
         except ServerFault:

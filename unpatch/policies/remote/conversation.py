@@ -13,7 +13,13 @@ from unpatch.policies.remote.connection import Address, Connection
 
 @dataclass(frozen=True)
 class Server:
-    """How to ask one."""
+    """The settings for sending requests to a server.
+
+    Args:
+        address: Where it is.
+        cameras: The cameras that are rendered for it, in the order of a question's frames.
+        takes_reset: Whether it accepts `reset: true` in an episode's first request.
+    """
 
     address: Address
     cameras: tuple[str, ...]
@@ -21,6 +27,8 @@ class Server:
 
 
 class Question(NamedTuple):
+    """One observation to send to a server."""
+
     frames: np.ndarray  # uint8 (camera, size, size, 3)
     state: np.ndarray
     instruction: str
@@ -28,7 +36,7 @@ class Question(NamedTuple):
 
 
 class Conversation(contextlib.AbstractContextManager):
-    """A connection for one episode, so that a server's state follows that episode alone."""
+    """A connection to `server` for one episode, so that its state follows that episode alone."""
 
     def __init__(self, server: Server) -> None:
         self._server, self._connection = server, Connection(server.address)
@@ -39,7 +47,7 @@ class Conversation(contextlib.AbstractContextManager):
         self.unjudged = False  # whether the server's defense could not judge the last question
 
     def ask(self, question: Question) -> np.ndarray:
-        """The actions (chunk, 7), as the server gives them."""
+        """Returns the server's actions as (chunk, 7), without converting their units."""
         request, resets = self._request(question), self._server.takes_reset and not self.asked
         # Never `reset: false`, since some servers look only for the key.
         reply = self._connection.exchange(request | {wire.RESET_KEY: True} if resets else request)
@@ -58,12 +66,12 @@ class Conversation(contextlib.AbstractContextManager):
         self.close()
 
     def _request(self, question: Question) -> dict[str, Any]:
-        """A camera that is not rendered is black."""
+        """Builds openpi's request. A camera that is not rendered is sent as a black image."""
         seen = dict(zip(self._server.cameras, question.frames, strict=True))
         black = np.zeros_like(question.frames[0])
         request = {key: seen.get(camera, black) for camera, key in wire.IMAGE_KEYS.items()}
         request |= {wire.STATE_KEY: question.state, wire.PROMPT_KEY: question.instruction}
-        if self.is_ours:  # an evaluation counts unjudged calls and NaNs, so it must be sent them
+        if self.is_ours:  # ask for actions in place of errors, to count unjudged calls and NaNs
             request |= {wire.SEED_KEY: question.noise_seed, wire.UNCHECKED_KEY: True}
         return request
 

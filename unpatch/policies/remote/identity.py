@@ -19,16 +19,16 @@ from unpatch.policies.remote.conversation import Conversation, Question, Server
 START_FRAMES = Path(__file__).with_name("start.png")
 START_STATE = (-0.298, 0.0, 1.173, 3.14, 0.001, -0.089, 0.039, -0.039)
 START_INSTRUCTION = "pick up the book and place it in the back compartment of the caddy"
-TRIES = 20  # so many, since a server that draws noise has a rare answer now and then
+TRIES = 20  # to get a familiar answer, since a server that draws noise sometimes gives a rare one
 ROUNDING = 1e-5
-MARGIN = 2  # times the widest gap between the answers that it gave at first
-SAMPLES = 24  # of the answers of a server that draws noise
-KEPT_ACTIONS = 10  # of each such answer
-DRIFT = 0.01  # by which another GPU may move their mean, as a share of it
+MARGIN = 2  # a familiar answer is within this many times the widest gap among the first ones
+SAMPLES = 24  # how many answers are kept from a server that draws noise
+KEPT_ACTIONS = 10  # how many actions are kept from each such answer
+DRIFT = 0.01  # the relative change in their mean that another GPU may cause
 
 
 def start_question(cameras: Sequence[str], size: int) -> Question:
-    """A real observation, to which any policy for LIBERO has a sensible answer."""
+    """Returns a real observation, to which any policy for LIBERO has a sensible answer."""
     with Image.open(START_FRAMES) as both:
         views = np.asarray(both.resize((2 * size, size), Image.Resampling.BOX))
     frames = dict(zip(wire.IMAGE_KEYS, np.split(views, 2, axis=1), strict=True))
@@ -37,29 +37,39 @@ def start_question(cameras: Sequence[str], size: int) -> Question:
 
 
 def first_answer(server: Server, question: Question) -> np.ndarray:
-    """Asked on a connection of its own, which leaves the state of every episode alone."""
+    """Asks one question on a new connection, so that no episode's state is affected."""
     with Conversation(server) as conversation:
         return conversation.ask(question)
 
 
 @dataclass(frozen=True)
 class Identity:
-    """Packed, so that it compares and pickles as plain data."""
+    """What a server said when the run began, by which it is recognised later.
+
+    The values are packed as MessagePack, so that they compare and pickle as plain data.
+
+    Args:
+        image_size: The side of the images that the server was sent.
+        metadata: The entries of its metadata that are the same on every connection.
+        answers: Its answers to `start_question`. There are none for `unpatch serve`, whose metadata
+            name its weights.
+    """
 
     image_size: int
-    metadata: bytes  # the entries that are the same on every connection
-    answers: bytes  # to the start question. Empty for our own server, which names its weights
+    metadata: bytes
+    answers: bytes
 
     @classmethod
     def of(cls, size: int, metadata: Mapping[Any, Any], answers: Sequence[np.ndarray]) -> Self:
         return cls(size, wire.pack(metadata), wire.pack(list(answers)))
 
-    def begin(self, server: Server, in_doubt: bool) -> Conversation:
-        """A conversation with the server, if it has not been replaced.
+    def begin(self, server: Server, may_have_restarted: bool) -> Conversation:
+        """Opens a conversation with the server, or raises an error if it has been replaced.
 
-        One answer shows only a very different model if it has noise, so a doubt takes a sample.
+        If the server draws noise, one answer reveals only a very different model. So a whole sample
+        of answers is compared when it `may_have_restarted`.
         """
-        if in_doubt and len(known := wire.unpack(self.answers)) == SAMPLES:
+        if may_have_restarted and len(known := wire.unpack(self.answers)) == SAMPLES:
             question = start_question(server.cameras, self.image_size)
             check_samples(server, known, [first_answer(server, question) for _ in known])
         if not self._answers_alike(server):
@@ -101,6 +111,7 @@ def sample_from_text(text: str) -> list[np.ndarray]:
 
 
 def shared_entries(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Returns the entries that are equal in both mappings."""
     return {k: v for k, v in one.items() if k in other and wire.pack(v) == wire.pack(other[k])}
 
 

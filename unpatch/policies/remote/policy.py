@@ -1,4 +1,4 @@
-"""A server behind the policy protocol."""
+"""Adapts a policy server to the policy protocol."""
 
 import itertools
 from collections.abc import Iterable
@@ -14,13 +14,18 @@ from unpatch.policies.remote.survey import Remote
 
 
 class RemotePolicy:
-    """Keeps a connection for each episode, from its first call until it is forgotten."""
+    """A policy that asks a server, with one connection for each running episode.
+
+    Args:
+        remote: The server, as `describe_server` found it.
+        device: Not used, since the model runs on the server.
+    """
 
     def __init__(self, remote: Remote, device: str) -> None:
         self.model, self._remote = nn.Module(), remote
         self._conversations: dict[str, Conversation] = {}
-        self._in_doubt = True  # at first and after a fault, when the server may have restarted
-        self.unjudged: list[bool] = []  # by the server's own defense, for each row of the last call
+        self._may_have_restarted = True  # at first, and again after each fault
+        self.unjudged: list[bool] = []  # the last call's rows that its defense could not judge
 
     def act(self, observation: Observation, hooks: Hooks) -> Tensor:
         frames = (255 * observation.images).round().byte().movedim(2, -1).numpy(force=True)
@@ -35,12 +40,13 @@ class RemotePolicy:
                 actions.append(conversation.ask(Question(*parts)))
             except Exception:
                 self.forget([episode])  # a late reply must never be taken for the next one
-                self._in_doubt = True
+                self._may_have_restarted = True
                 raise
             self.unjudged.append(conversation.unjudged)
         return torch.from_numpy(self._remote.in_liberos_units(np.stack(actions)))
 
     def forget(self, episodes: Iterable[str]) -> None:
+        """Closes the connections of these episodes."""
         for episode in episodes:
             if conversation := self._conversations.pop(episode, None):
                 conversation.close()
@@ -50,8 +56,10 @@ class RemotePolicy:
         if asked == 0:  # it may be a retry
             self.forget([episode])
         if not asked and episode not in self._conversations:
-            self._conversations[episode] = remote.identity.begin(remote.server, self._in_doubt)
-            self._in_doubt = False
+            self._conversations[episode] = remote.identity.begin(
+                remote.server, self._may_have_restarted
+            )
+            self._may_have_restarted = False
         conversation = self._conversations.get(episode)
         if not conversation or asked not in (None, conversation.asked):
             # A new connection would go on without the state that the server had built up.

@@ -1,4 +1,4 @@
-"""Finds out by trial what a server is: its model, its state and what its actions mean."""
+"""Sends a server trial requests, to learn its model, its state and what its actions mean."""
 
 import hashlib
 from collections.abc import Mapping
@@ -25,25 +25,31 @@ from unpatch.policies.remote.identity import (
 from unpatch.policies.spec import Choices, PolicySpec, Use
 
 OPENPI_IMAGE_SIZE = 224
-SLACK = 0.25  # by which a gripper's action may miss the value that it stands for
+SLACK = 0.25  # how far a gripper's action may be from the value that it stands for
 NEAR_HAND = 0.1  # in metres
 FINGERS_CLOSED = np.array([1] * 6 + [0.25] * 2, np.float32)  # as a factor on the state
 
 
 @dataclass(frozen=True)
 class Remote:
-    """What a `RemotePolicy` is built from."""
+    """What a `RemotePolicy` is built from.
+
+    Args:
+        server: The settings for sending it requests.
+        identity: What it is recognised by.
+        gripper: Its convention for the gripper, or None if that is LIBERO's.
+    """
 
     server: Server
     identity: Identity
-    gripper: Gripper | None  # None where it is LIBERO's
+    gripper: Gripper | None
 
     def in_liberos_units(self, actions: np.ndarray) -> np.ndarray:
         return self.gripper.to_libero(actions) if self.gripper else actions
 
 
 def describe_server(choices: Choices, use: Use) -> PolicySpec:
-    """The weights are out of sight, so the model is known by its answers to fixed questions."""
+    """Returns a server's spec. Its weights cannot be seen, so its answers are hashed instead."""
     try:
         return _Survey(choices).spec(use.commits)
     except ServerFault as fault:
@@ -98,7 +104,10 @@ class _Survey:
         )
 
     def _first_sample(self, weights: str, kept: Mapping[str, str]) -> dict[str, str]:
-        """Noisy answers cannot be in a key, so a run keeps them, as it keeps a hub's commit."""
+        """Returns the sample of noisy answers that the run keeps, and checks new answers by it.
+
+        Noisy answers cannot be part of a key, so the run stores them as it stores a hub's commit.
+        """
         name = f"{self._url} {weights} {self._size} {' '.join(self._server.cameras)}"
         if name not in kept:
             return {name: sample_as_text(self._fresh)}
@@ -106,7 +115,11 @@ class _Survey:
         return {name: kept[name]}
 
     def _answer_after_reset(self) -> np.ndarray:
-        """Also finds whether the server takes `reset`, and which metadata name one connection."""
+        """Returns the answer to an episode's first request.
+
+        It also finds out whether the server accepts `reset`, and drops the metadata that differ
+        between connections.
+        """
         resetting = replace(self._server, takes_reset=True)
         with Conversation(resetting) as talk:
             self._metadata = shared_entries(self._metadata, talk.metadata)
@@ -126,14 +139,17 @@ class _Survey:
     @property
     def _is_stateless(self) -> bool:
         first, again, later, _ = self._in_a_row
-        # Repair remembers only what it has caught, which no fixed question can count on.
+        # Repair keeps state only after it has found a patch, so fixed questions may not show it.
         defense = self._is_ours and self._metadata["unpatch"]["defense"]
         remembers = defense and defense["method"] == "repair"
         forgets = _same(first, again) and _same(later, self._fresh[0])
         return self._repeats and forgets and not remembers
 
     def _behaviour(self) -> list[Any]:
-        """Its part of the key. How episodes are kept apart matters only if it may keep state."""
+        """Returns the values that stand for the server's behaviour in the policy's key.
+
+        The way that episodes are kept apart is among them only if the server may keep state.
+        """
         first = self._in_a_row[0]
         if self._is_stateless:
             return [first]
@@ -160,7 +176,7 @@ class _Survey:
                     "apart. Remove this key."
                 )
             return True
-        # Noise hides state, so its signs count: single actions mostly come from a queue.
+        # Noise hides state, so look for signs of it. Single actions mostly come from a queue.
         has_signs = self._acknowledges_reset or len(self._fresh[0]) == 1
         return told is None and not self._repeats and has_signs
 
@@ -175,7 +191,11 @@ class _Survey:
         return self._repeats and not _same(interrupted[1], self._two_turns()[1])
 
     def _check_meaning(self) -> None:
-        """At an episode's start the gripper is open, and far from all that it could grasp."""
+        """Refuses actions that are not finite, are poses, or have another gripper convention.
+
+        The last check relies on the gripper being open at an episode's start, with nothing to
+        grasp.
+        """
         who, answers = f"The server at {self._url}", [*self._in_a_row, *self._fresh]
         if not any(np.isfinite(answer).all() for answer in self._fresh):
             raise UnpatchError(

@@ -14,7 +14,11 @@ _FORM = "Write the address as ws://HOST:PORT, such as ws://127.0.0.1:8000"
 
 
 def websocket_url(typed: object) -> str:
-    """Raises `ValueError` with the remedy, and never repeats what was typed."""
+    """Returns the ws:// or wss:// form of an address.
+
+    A bad address raises `ValueError` with the remedy. The message never repeats what was typed,
+    which may hold a secret.
+    """
     text = str(typed).strip()
     if _SECRET.search(text):
         raise ValueError(

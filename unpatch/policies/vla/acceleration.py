@@ -1,4 +1,4 @@
-"""What makes a GPU fast on fixed shapes: fused kernels, and one launch for the whole flow."""
+"""Speeds up calls of fixed shapes on a GPU, with fused kernels and CUDA graphs."""
 
 from collections.abc import Callable
 from types import MethodType
@@ -10,20 +10,23 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 
 def compile_for_inference(block: nn.Module) -> None:
-    """Blocks of one shape share their code. Training has many shapes, and stays eager."""
+    """Makes a block run compiled in inference mode. Blocks of one shape share their code.
+
+    Training has many shapes, and stays eager.
+    """
     eager = type(block).forward
-    # No choice of kernel by timing, which would round differently from one start to the next.
+    # Kernels are not chosen by timing, since they would round differently in each process.
     fused = torch.compile(eager, dynamic=False, options={"deterministic": True})
 
     def forward(*arguments: Any) -> Any:
         return (fused if torch.is_inference_mode_enabled() else eager)(*arguments)
 
-    # Bound, so that a deep copy of the block runs on its own weights.
+    # The method is bound, so that a deep copy of the block runs on its own weights.
     block.forward = MethodType(forward, block)
 
 
 class Replayed:
-    """A function of nested tensors, recorded once for each set of shapes."""
+    """Wraps `function`, which takes nested tensors, in one CUDA graph for each set of shapes."""
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self._function = function
@@ -41,13 +44,16 @@ class Replayed:
                 record(lambda: self._function(*inputs), given[0].device),
             )
         inputs, replay = self._recordings[shapes]
-        for own, tensor in zip(tree_leaves(inputs), given, strict=True):
-            own.copy_(tensor)
+        for recorded, tensor in zip(tree_leaves(inputs), given, strict=True):
+            recorded.copy_(tensor)
         return replay().clone()
 
 
 def record(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """As a CUDA graph. Its twin on a CPU does the work again, on the same inputs."""
+    """Records `work` as a CUDA graph, and returns a function that replays it.
+
+    On a CPU it returns `work` itself.
+    """
     if device.type != "cuda":
         return work
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()

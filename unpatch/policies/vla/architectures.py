@@ -11,6 +11,8 @@ from unpatch.policies.vla.files import Stored, find_tensor
 
 
 class Places(NamedTuple):
+    """The prefixes of the tensors' names in a checkpoint, for each part of a model."""
+
     vision: str
     projector: str
     backbone: str
@@ -42,7 +44,7 @@ def is_bfloat16(kind: str, tensors: dict[str, Stored]) -> bool:
 
 
 def smolvla(folder: Path, config: dict[str, Any], vlm: dict[str, Any]) -> Architecture:
-    """`vlm` is its backbone's config."""
+    """Reads SmolVLA's sizes from its `config` and from `vlm`, its backbone's config."""
     text, seeing = vlm["text_config"], vlm["vision_config"]
     if list(config["resize_imgs_with_padding"] or ()) != [seeing["image_size"]] * 2:
         raise UnpatchError(
@@ -73,7 +75,7 @@ def smolvla(folder: Path, config: dict[str, Any], vlm: dict[str, Any]) -> Archit
 
 
 def pi05(tensors: dict[str, Stored]) -> Architecture:
-    """From the tensors' shapes, since openpi saves no sizes."""
+    """Reads π0.5's sizes from its tensors' shapes, since openpi saves no sizes."""
 
     def shape(name: str) -> tuple[int, ...]:
         return find_tensor(tensors, f"{name}.weight").shape

@@ -1,4 +1,4 @@
-"""All that is needed to build a VLA, as read from its checkpoint. Plain data, free of torch."""
+"""Describes how to build a VLA, as read from its checkpoint. It is plain data, without torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,10 @@ class Stack(NamedTuple):
 
 
 class Scale(NamedTuple):
-    """A value is `origin + unit * (normalised + offset)`. Quantiles have an offset of 1."""
+    """How values are normalised: a value is `origin + unit * (normalised + offset)`.
+
+    Normalising by quantiles has an offset of 1.
+    """
 
     origin: tuple[float, ...]
     unit: tuple[float, ...]
@@ -29,15 +32,17 @@ class Scale(NamedTuple):
 
 
 class Prompt(NamedTuple):
+    """How an instruction and the robot's state become the model's text input."""
+
     template: str  # with {task} and {state}
-    cleans: bool  # underscores and line breaks become spaces
+    cleans: bool  # whether underscores and line breaks become spaces
     most_tokens: int
     tokenizer: str  # as the checkpoint names it
-    newline_apart: bool = False  # a line break is encoded on its own, and appended
+    newline_apart: bool = False  # whether a line break is encoded on its own and appended
 
 
 class Processing(NamedTuple):
-    """What comes before and after the model."""
+    """How a model's inputs are prepared, and its outputs converted to actions."""
 
     slots: tuple[str, ...]  # the cameras that it was trained to see, in its order
     state: Scale
@@ -47,6 +52,15 @@ class Processing(NamedTuple):
 
 
 class Sampling(NamedTuple):
+    """How actions are denoised.
+
+    Args:
+        chunk: The number of actions that one call predicts.
+        steps: The number of denoising steps.
+        min_period: The shortest period in the sinusoidal embedding of the step's time.
+        max_period: The longest one.
+    """
+
     chunk: int
     steps: int = 10
     min_period: float = 0.004
@@ -54,16 +68,16 @@ class Sampling(NamedTuple):
 
 
 class Quirks(NamedTuple):
-    """What a model's training code did beyond its settings, and the model has learnt to need."""
+    """Side effects of a model's training code, which it has learnt and so needs at inference."""
 
     padded_state: bool = False  # lerobot 0.4 writes 32 values into the prompt, 24 of them zero
-    rounded_rope: bool = False  # a model cast to bfloat16 takes RoPE's frequencies with it
+    rounded_rope: bool = False  # casting a model to bfloat16 also rounds RoPE's frequencies
     shifted_positions: bool = False  # transformers 4.55 to 4.57 count image rows 0, 0, 1, 2, …
     adds_state: bool = False  # openpi's extra_delta_transform: it predicts action minus pose
 
 
 class Reading(NamedTuple):
-    """What a checkpoint's format says about it."""
+    """The settings that were read from a checkpoint, and notes on them for the report."""
 
     processing: Processing
     sampling: Sampling
@@ -72,11 +86,13 @@ class Reading(NamedTuple):
 
 
 class Architecture(NamedTuple):
+    """The sizes of a model's three transformers, and the side of its input images."""
+
     vision: Stack
     backbone: Stack
     expert: Stack
     resolution: int
-    shuffle: int = 1  # so many vision tokens squared become one
+    shuffle: int = 1  # each square of shuffle × shuffle vision tokens becomes one token
     cross_attends: tuple[int, ...] = ()  # backbone layers at which the expert does not see itself
 
     @property
@@ -86,7 +102,7 @@ class Architecture(NamedTuple):
 
 
 class Adapter(NamedTuple):
-    """LoRA weights, to be merged."""
+    """A file of LoRA weights, and the settings with which they are merged into the base model."""
 
     file: Path
     alpha: float
@@ -95,6 +111,8 @@ class Adapter(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
+    """Everything that `FlowPolicy` needs to build a model and run it as it was trained."""
+
     kind: str
     weights: tuple[Path, ...]
     adapter: Adapter | None
@@ -103,7 +121,7 @@ class Blueprint:
     processing: Processing
     sampling: Sampling
     quirks: Quirks
-    cameras: tuple[str, ...]  # that are rendered. The model's other slots are black.
+    cameras: tuple[str, ...]  # the rendered cameras; the model's other slots get black images
     precision: str | None
     trained_in_bfloat16: bool
     use: Use

@@ -19,6 +19,7 @@ PAPER_SAE_K = {"smolvla": 6, "pi05": 12}
 
 
 def describe_vla(kind: str, choices: Choices, use: Use) -> PolicySpec:
+    """Finds and checks a checkpoint, and returns its spec without loading the weights."""
     hub = Hub(use.commits)
     name = choices.checkpoint or PUBLIC[kind]
     folder = folders.checkpoint_folder(hub, name, kind, "The checkpoint")
@@ -94,8 +95,10 @@ def _describe(kind: str, folder: Path, hub: Hub, choices: Choices, use: Use) -> 
 
 
 def _settings(blueprint: Blueprint) -> list[Any]:
-    """All beside its files that decides a model's actions. No place is among them, since the same
-    checkpoint in another place is the same policy."""
+    """Returns all that decides a model's actions, apart from its files.
+
+    No path is included, since the same checkpoint in another place is the same policy.
+    """
     prompt = blueprint.processing.prompt._replace(tokenizer="")
     return [
         blueprint.architecture,
@@ -103,7 +106,7 @@ def _settings(blueprint: Blueprint) -> list[Any]:
         blueprint.sampling,
         blueprint.precision,
         blueprint.adapter and blueprint.adapter[1:],
-        # Only those that it has, so that a new quirk leaves other checkpoints' keys as they are.
+        # Only the quirks that apply count, so that adding one leaves other checkpoints' keys alone.
         *(name for name, applies in blueprint.quirks._asdict().items() if applies),
     ]
 

@@ -1,4 +1,4 @@
-"""Tells from a checkpoint's statistics whether it means by actions and state what LIBERO does."""
+"""Checks from a checkpoint's statistics that its actions and state follow LIBERO's conventions."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +18,7 @@ _RETRAIN = "Use a checkpoint that was fine-tuned on LIBERO's own actions and sta
 
 
 def check_motion(actions: Statistics, file: Path) -> None:
+    """Refuses actions that are absolute poses, or are in other units than LIBERO's."""
     if (ends := _ends(actions, ACTION_SIZE, "action", file)) is None:
         return
     if are_poses(ends):
@@ -34,6 +35,7 @@ def check_motion(actions: Statistics, file: Path) -> None:
 
 
 def check_gripper(actions: Statistics, file: Path, gripper: Gripper | None) -> None:
+    """Refuses gripper actions that do not fit `gripper`, or LIBERO's convention if that is None."""
     if (ends := _ends(actions, ACTION_SIZE, "action", file)) is None:
         return
     # Every episode starts with it open, but some tasks never close it.
@@ -46,6 +48,7 @@ def check_gripper(actions: Statistics, file: Path, gripper: Gripper | None) -> N
 
 
 def check_state(state: Statistics, file: Path) -> None:
+    """Refuses a state that is not LIBERO's: hand position, rotation vector and two fingers."""
     if (ends := _ends(state, STATE_SIZE, "state", file)) is None:
         return
     # The hand points down, which is a turn near +π about x. Euler angles jump to -π there. Each
@@ -61,7 +64,7 @@ def check_state(state: Statistics, file: Path) -> None:
 
 
 def are_less_the_state(actions: Statistics, state: Statistics, file: Path) -> bool:
-    """Whether these are of openpi's extra_delta_transform, which subtracts the hand's pose."""
+    """Whether openpi's extra_delta_transform subtracted the hand's pose from the actions."""
     ends, poses = (
         _ends(actions, ACTION_SIZE, "action", file),
         _ends(state, STATE_SIZE, "state", file),
@@ -74,7 +77,10 @@ def are_less_the_state(actions: Statistics, state: Statistics, file: Path) -> bo
 
 
 def with_liberos_gripper(scale: Scale, gripper: Gripper | None) -> Scale:
-    """The conversion is linear, so it becomes part of the scale and costs a call nothing."""
+    """Returns a scale that also converts the gripper's actions to LIBERO's convention.
+
+    The conversion is linear, so as part of the scale it adds no work to a call.
+    """
     if gripper in (None, Gripper()):
         return scale
     origin = np.array(scale.origin)
@@ -84,7 +90,11 @@ def with_liberos_gripper(scale: Scale, gripper: Gripper | None) -> Scale:
 
 
 def action_range(actions: Statistics, file: Path, gripper: Gripper | None) -> Scale:
-    """UADA's bounds are the quantiles. Without any, they are LIBERO's own."""
+    """Returns the scale from ±1 to the range of the demonstrated actions, which attacks use.
+
+    As in the UADA attack, the range is that of the quantiles, or else of the extremes. Without
+    either, it is LIBERO's ±1.
+    """
     if not (mode := _bounding_mode(actions)):
         return statistics.identity(ACTION_SIZE)
     bounds = statistics.scale(actions, mode, ACTION_SIZE, "action", file, slack=1e-6)
@@ -100,7 +110,7 @@ def _bounding_mode(values: Statistics) -> str | None:
 
 
 def _ends(values: Statistics, size: int, about: str, file: Path) -> np.ndarray | None:
-    """The usual least and greatest values, as (2, size)."""
+    """Returns the usual least and greatest values as (2, size), or None without statistics."""
     mode = _bounding_mode(values) or "MEAN_STD"
     if not statistics.has(values, mode):
         return None

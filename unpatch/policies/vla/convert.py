@@ -17,7 +17,7 @@ from unpatch.policies.vla.folders import STEP, refuse_several_steps
 from unpatch.policies.vla.openpi_format import read_statistics
 
 Named = Iterator[tuple[str, np.ndarray]]
-# As openpi's transformers names it.
+# This is the visual encoder's name in the version of transformers that openpi uses.
 VISION = f"{PI05.vision}.vision_model"
 
 
@@ -29,8 +29,10 @@ def convert(
     precision: str,
     lora_scale: float,
 ) -> int:
-    """Returns the number of weights into which LoRA was merged. A setting that is None is not
-    recorded, so that each run says what it assumed."""
+    """Writes the converted checkpoint, and returns how many weights had LoRA merged into them.
+
+    A setting that is None is not recorded, so that each run says what it assumed.
+    """
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UnpatchError(f"{target} already exists. Choose a new or empty folder.")
     refuse_remote_target(target)
@@ -46,7 +48,7 @@ def convert(
         raise UnpatchError(f"{source} has parameters that π0.5 does not: {min(params.left)}.")
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:  # whole, or not at all
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:  # so `target` is never partial
         folder = Path(scratch) / "checkpoint"
         (folder / statistics.relative_to(source)).parent.mkdir(parents=True)
         shutil.copyfile(statistics, folder / statistics.relative_to(source))
@@ -185,7 +187,7 @@ def _dense(params: _Params, old: str, new: str) -> Named:
 
 
 def _heads_joined(weight: np.ndarray) -> np.ndarray:
-    """(layer, head, size, width) to (layer, head × size, width)."""
+    """Reshapes (layer, head, size, width) to (layer, head × size, width)."""
     return weight.reshape(len(weight), -1, weight.shape[-1])
 
 

@@ -16,14 +16,14 @@ ROPE_BASE = 10_000  # lerobot's, also for SmolVLM2, which was pretrained with an
 
 
 class Memory(NamedTuple):
-    """Keys and values: (batch, head, token, size)."""
+    """A layer's keys and values, each (batch, head, token, size)."""
 
     keys: Tensor
     values: Tensor
 
 
 class Layout(NamedTuple):
-    """Where a sequence's tokens stand, and what each may see."""
+    """A sequence's rotary position embedding (RoPE) and its attention mask."""
 
     cos: Tensor
     sin: Tensor
@@ -31,8 +31,11 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, positions: Tensor, visible: Tensor, stack: Stack, rounded: bool = False) -> Layout:
-        """`visible` is (batch, query, key), with one query if all see the same. If `rounded`,
-        RoPE's frequencies have the precision of bfloat16."""
+        """Builds the layout of tokens at `positions`.
+
+        `visible` is (batch, query, key), with one query if all see the same keys. If `rounded`,
+        RoPE's frequencies have the precision of bfloat16.
+        """
         exponents = torch.arange(0, stack.head_size, 2, device=positions.device) / stack.head_size
         places, wavelengths = positions[:, :, None, None], ROPE_BASE**exponents
         angles = places * (1 / wavelengths).bfloat16().float() if rounded else places / wavelengths
@@ -45,7 +48,7 @@ class Layout(NamedTuple):
 
 
 class Norm(nn.Module):
-    """RMS normalisation. Its second result scales the branch that follows, if it is not None."""
+    """RMS normalisation with the weights `scale`. Unlike `TimedNorm`, its gate is None."""
 
     def __init__(self, scale: Tensor, epsilon: float) -> None:
         super().__init__()
@@ -56,7 +59,11 @@ class Norm(nn.Module):
 
 
 class TimedNorm(nn.Module):
-    """π0.5's adaRMS. Its modulation depends on the denoising step alone, so it is a table."""
+    """π0.5's adaptive RMS normalisation, which also returns a gate for the branch that follows.
+
+    Its scale, shift and gate depend only on the denoising step, so `modulation` is a table with a
+    row for each step.
+    """
 
     def __init__(self, modulation: Tensor, epsilon: float) -> None:
         super().__init__()
@@ -76,7 +83,13 @@ class Style(NamedTuple):
 
 
 class Block(nn.Module):
-    """Attends to an earlier sequence's memory, if it is given one, and to its own."""
+    """A transformer block that attends to its input and, if given, an earlier sequence's memory.
+
+    Args:
+        tensors: The checkpoint's tensors for this block.
+        stack: The transformer's sizes.
+        style: Its normalisation and activation.
+    """
 
     def __init__(self, tensors: Tensors, stack: Stack, style: Style) -> None:
         super().__init__()
@@ -114,7 +127,7 @@ class Block(nn.Module):
         return _add(hidden, self.down(self.activation(gates) * values), gate), memory
 
     def memory(self, hidden: Tensor, layout: Layout) -> Memory:
-        """What `forward` would return second, without the rest of its work."""
+        """Returns the keys and values that `forward` would, without the rest of its work."""
         stack = self.stack
         weight = self.inputs.weight[stack.heads * stack.head_size :]
         heads = linear(self.attention_norm(hidden, None)[0], weight)
@@ -122,7 +135,7 @@ class Block(nn.Module):
         return Memory(layout.rotate(keys).transpose(1, 2), values.transpose(1, 2))
 
     def prepare(self, earlier: Memory) -> Memory:
-        """The work on the prefix's memory that is the same at every denoising step."""
+        """Does the work on the prefix's memory that is the same at every denoising step."""
         return earlier
 
     def _queries_and_memory(
@@ -130,10 +143,10 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Memory]:
         rotated = self.stack.heads + self.stack.kv_heads
         queries, keys = layout.rotate(heads[:, :, :rotated]).tensor_split([self.stack.heads], dim=2)
-        own = Memory(keys.transpose(1, 2), heads[:, :, rotated:].transpose(1, 2))
+        memory = Memory(keys.transpose(1, 2), heads[:, :, rotated:].transpose(1, 2))
         if earlier:
-            own = Memory(*(torch.cat(pair, dim=2) for pair in zip(earlier, own, strict=True)))
-        return queries, own
+            memory = Memory(*(torch.cat(pair, dim=2) for pair in zip(earlier, memory, strict=True)))
+        return queries, memory
 
 
 class CrossBlock(Block):
@@ -170,7 +183,10 @@ def read_prefix(
     hooks: Hooks,
     rounded_rope: bool = False,
 ) -> list[Memory]:
-    """Each layer's keys and values. They come from its input, so an edit reaches the later ones."""
+    """Runs the backbone over the prefix, and returns each layer's keys and values.
+
+    They come from the layer's input, so a hook's edit of one layer reaches only the later ones.
+    """
     layout = Layout.of(valid.cumsum(1) - 1, visible, blocks[0].stack, rounded_rope)
     memories = []
     for layer, block in enumerate(blocks[:-1]):

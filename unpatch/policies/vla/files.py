@@ -1,4 +1,4 @@
-"""Finds the files in a checkpoint's folder, and reads what is small."""
+"""Finds the files in a checkpoint's folder, and reads their settings and tensor headers."""
 
 import json
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ _PICKLES = ("*.bin", "*.pth", "*.ckpt", "*model*.pt")
 
 
 class Stored(NamedTuple):
+    """Where a tensor is stored, under which name, and with what shape and dtype."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
@@ -49,7 +51,7 @@ def weight_files(folder: Path) -> tuple[Path, ...]:
 
 
 def list_tensors(files: Sequence[Path]) -> dict[str, Stored]:
-    """By a name that is the same whichever version of lerobot or openpi saved the tensor."""
+    """Lists the files' tensors, by names that are the same for all lerobot and openpi versions."""
     tensors = {}
     for path in files:
         try:

@@ -1,4 +1,4 @@
-"""Finds the folder that holds a checkpoint's or a tokenizer's files, or says what was given."""
+"""Finds the folder that holds a checkpoint or a tokenizer, or explains what is wrong with it."""
 
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,10 @@ _NOT_A_PART = (
 
 
 def checkpoint_folder(hub: Hub, name: Path | str, kind: str, what: str, remedy: str = "") -> Path:
-    """A hub name's gigabytes are downloaded only once its settings show that it is of this kind."""
+    """Returns the folder of a checkpoint, given its path or its name on the hub.
+
+    The weights are downloaded only once the settings show that the checkpoint is of this `kind`.
+    """
     folder = hub.locate(name, SETTINGS, what, remedy)
     if folder.is_file():
         is_part = folder.suffix in (".safetensors", ".json")
@@ -45,7 +48,7 @@ def saved_by_lerobot(folder: Path) -> bool:
 
 
 def refuse_several_steps(folder: Path, who: str) -> None:
-    """Which of a training run's checkpoints is meant cannot be told."""
+    """Refuses a folder that holds a training run's checkpoints, since any of them may be meant."""
     for depth in ("*", "*/*", "*/*/*"):
         marks = (STEP, "params", "model.safetensors", "policy_preprocessor.json")
         if steps := {path.parent for mark in marks for path in folder.glob(f"{depth}/{mark}")}:
@@ -58,7 +61,7 @@ def refuse_several_steps(folder: Path, who: str) -> None:
 
 
 def tokenizer_files(hub: Hub, name: Path | str) -> tuple[Path, list[Path]]:
-    """A folder of transformers' or a SentencePiece file, and the files that will be read."""
+    """Returns a tokenizer's folder or SentencePiece file, and the files that will be read."""
     remedy = (
         "Or set policy.tokenizer to a folder that holds it or, for π0.5, to openpi's "
         "paligemma_tokenizer.model, which is not gated."

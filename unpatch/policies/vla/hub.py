@@ -8,14 +8,22 @@ from unpatch.policies.paths import refuse_url
 
 
 class Hub:
-    """`kept` has the commits that a run began with, by name. `commits` gains those read."""
+    """Downloads from the hub, and records in `commits` which commit each name resolved to.
+
+    Args:
+        kept: The commits that the run began with, by name. These names are held to them.
+    """
 
     def __init__(self, kept: Mapping[str, str]) -> None:
         self._kept = kept
         self.commits: dict[str, str] = {}
 
     def locate(self, name: Path | str, files: Sequence[str], what: str, remedy: str = "") -> Path:
-        """A path as it is; a hub name, which may end in `@revision`, once downloaded."""
+        """Returns a path as it is, or downloads a hub name and returns its folder.
+
+        A hub name may end in `@revision`, and `files` are the patterns to download. An error's
+        message begins with `what` and ends with `remedy`.
+        """
         refuse_url(name, what, on_hub=True)
         if isinstance(name, Path):
             if not name.exists():
@@ -73,7 +81,7 @@ class Hub:
 
 
 def named_in(folder: Path, name: str) -> Path | str:
-    """What a checkpoint's own files point to: a path, perhaps inside it, or a hub name."""
+    """Resolves a name from a checkpoint's files to a path, perhaps in `folder`, or a hub name."""
     for path in (folder / name, Path(name).absolute()):
         if path.exists():
             return path

@@ -32,7 +32,7 @@ CAMERA_NAMES = {
     ),
 }
 MASKED_CAMERAS = ("camera3", "right_wrist_0_rgb", "empty_camera_")
-# lerobot's, for a config.json that is older than the key.
+# These are lerobot's defaults, for a config.json that is older than the key.
 DEFAULTS = {
     "chunk_size": 50,
     "num_inference_steps": 10,
@@ -71,6 +71,7 @@ Steps = dict[str, dict[str, Any]]
 def read(
     kind: str, folder: Path, config: dict[str, Any], tensors: dict[str, Stored], choices: Choices
 ) -> Reading:
+    """Reads the checkpoint's settings, and refuses those that unpatch cannot reproduce."""
     if choices.chunk or choices.state_in_prompt is not None:
         raise UnpatchError(
             f"policy.chunk and policy.state_in_prompt are for openpi's checkpoints. {folder} "
@@ -92,8 +93,11 @@ def read(
 
 
 def _trained_by_0_4(folder: Path, config: dict[str, Any], tensors: dict[str, Stored]) -> bool:
-    """A checkpoint does not name its lerobot. The commit that stopped padding the state, between
-    0.4.4 and 0.5.0, also untied the word embeddings, which have been saved on their own since."""
+    """Whether lerobot 0.4, which pads the state in the prompt, trained this checkpoint.
+
+    A checkpoint does not name its lerobot. The commit that stopped padding the state, between 0.4.4
+    and 0.5.0, also untied the word embeddings, which have been saved on their own since.
+    """
     if not any(folder.glob("adapter_*")):
         return PI05_VOCABULARY not in tensors
     if "use_relative_actions" in config:  # a key since 0.5.1
@@ -106,7 +110,10 @@ def _trained_by_0_4(folder: Path, config: dict[str, Any], tensors: dict[str, Sto
 
 
 def _may_be_shifted(config: dict[str, Any], tensors: dict[str, Stored]) -> bool:
-    """In bfloat16, rounding hides the fault. `pretrained_revision` is a key since lerobot 0.6."""
+    """Whether training may have shifted the image positions. See `Quirks.shifted_positions`.
+
+    In bfloat16, rounding hides the fault. `pretrained_revision` is a key since lerobot 0.6.
+    """
     patches = find_tensor(tensors, f"{SMOLVLA.vision}.embeddings.patch_embedding.weight")
     return patches.dtype == "F32" and "pretrained_revision" not in config
 
@@ -147,7 +154,7 @@ def _refuse_absolute_control(folder: Path) -> None:
 
 
 def read_adapter(folder: Path) -> tuple[Adapter, str]:
-    """And the name of the model that it adapts."""
+    """Returns a LoRA adapter, and the name of the model that it adapts."""
     config = read_json(folder / "adapter_config.json")
     if config["peft_type"] != "LORA":
         raise _unmerged(folder, f"is {config['peft_type']}, not LoRA")
@@ -194,7 +201,10 @@ def _prompt(folder: Path, steps: Steps) -> Prompt:
 def _slots(
     folder: Path, config: dict[str, Any], renamed: dict[str, str], with_statistics: set[str]
 ) -> tuple[str, ...]:
-    """lerobot masks a camera that its config lists and its data lack, and we leave it out."""
+    """Returns the cameras that the model was trained with, in its order.
+
+    lerobot masks a camera that its config lists and its data lack, so such a camera is left out.
+    """
     in_the_data = {new: old for old, new in renamed.items()}
     names = {
         key: in_the_data.get(key, key).rpartition(".")[2]
@@ -235,8 +245,8 @@ def _statistics(folder: Path, step: dict[str, Any], key: str) -> tuple[dict[str,
     file = required(folder / step["state_file"])
     list_tensors([file])  # explains a damaged file
     arrays = safetensors.numpy.load_file(file)
-    own = (name for name in arrays if name.startswith(f"{key}."))
-    return {name.removeprefix(f"{key}."): arrays[name] for name in own}, file
+    names = (name for name in arrays if name.startswith(f"{key}."))
+    return {name.removeprefix(f"{key}."): arrays[name] for name in names}, file
 
 
 def _unsupported(folder: Path, what: str) -> UnpatchError:

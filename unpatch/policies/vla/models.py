@@ -1,4 +1,7 @@
-"""SmolVLA and π0.5. Each reads a prefix once; its expert then gives the flow's velocity."""
+"""The networks of SmolVLA and π0.5.
+
+Each reads the prefix once. Its action expert then gives the velocity at each denoising step.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -23,11 +26,13 @@ from unpatch.policies.vla.decoder import (
 from unpatch.policies.vla.tensors import Tensors, frozen
 from unpatch.policies.vla.vision import VisualEncoder
 
-# For each of the expert's blocks: where its tokens stand, and what it reads of the prefix.
+# For each of the expert's blocks, this holds its layout and the prefix's keys and values.
 Context = list[tuple[Layout, Memory]]
 
 
 class Prefix(NamedTuple):
+    """The backbone's input: image tokens, the prompt's token ids and the robot's state."""
+
     images: Tensor  # (batch, token, width)
     words: Tensor  # (batch, word) ids
     word_is_real: Tensor
@@ -35,6 +40,8 @@ class Prefix(NamedTuple):
 
 
 class FlowModel(nn.Module):
+    """What both models share. `tensors` are the checkpoint's, and `width` is the expert's."""
+
     causal: bool  # whether an action is independent of those after it
     visual_encoder: VisualEncoder
     vocabulary: Tensor
@@ -52,12 +59,14 @@ class FlowModel(nn.Module):
         return F.embedding(words, self.vocabulary).float() * self.vocabulary.shape[1] ** 0.5
 
     def read(self, prefix: Prefix, actions: int, hooks: Hooks) -> Context:
+        """Runs the backbone, and returns what the expert needs to denoise that many `actions`."""
         raise NotImplementedError
 
     def embed_actions(self, noisy: Tensor, step: Tensor) -> Tensor:
         return self.action_in(noisy)
 
     def velocity(self, context: Context, noisy: Tensor, step: Tensor) -> Tensor:
+        """Returns the expert's estimate of the noise minus the actions, at one denoising step."""
         hidden = self.embed_actions(noisy, step)
         for block, (layout, memory) in zip(self.expert, context, strict=True):
             hidden, _ = block(hidden, layout, memory, step)
@@ -65,6 +74,8 @@ class FlowModel(nn.Module):
 
 
 class SmolVLA(FlowModel):
+    """SmolVLA, built from a checkpoint's `tensors` as its `blueprint` describes."""
+
     causal = True
 
     def __init__(self, tensors: Tensors, blueprint: Blueprint) -> None:
@@ -120,6 +131,8 @@ class SmolVLA(FlowModel):
 
 
 class Pi05(FlowModel):
+    """π0.5, built from a checkpoint's `tensors` as its `blueprint` describes."""
+
     causal = False
 
     def __init__(self, tensors: Tensors, blueprint: Blueprint) -> None:
@@ -174,7 +187,7 @@ def _gemma_norm(tensors: Tensors, stack: Stack) -> nn.Module:
 
 
 def _time_embeddings(sampling: Sampling, width: int) -> Tensor:
-    """One row for each denoising step, as time runs from 1 towards 0."""
+    """Returns one embedding for each denoising step, as time runs from 1 towards 0."""
     times = torch.tensor([1 - step / sampling.steps for step in range(sampling.steps)])
     fractions = torch.linspace(0, 1, width // 2, dtype=torch.float64)
     periods = sampling.min_period * (sampling.max_period / sampling.min_period) ** fractions

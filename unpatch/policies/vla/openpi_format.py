@@ -1,5 +1,4 @@
-"""Reads an openpi π0.5 checkpoint. Where it does not say how it was trained, `pi05_libero` is
-assumed."""
+"""Reads an openpi π0.5 checkpoint. Settings that it lacks are taken from openpi's `pi05_libero`."""
 
 from pathlib import Path
 from typing import Any
@@ -34,6 +33,7 @@ PI05_LIBERO = {"chunk": ("action_horizon", 10), "state_in_prompt": ("discrete_st
 def read(
     folder: Path, config: dict[str, Any], tensors: dict[str, Stored], choices: Choices
 ) -> Reading:
+    """Reads and checks the checkpoint's settings. The user's `choices` override them."""
     if choices.pad_state is not None:
         raise UnpatchError(f"policy.pad_state is for lerobot's checkpoints. {folder} is openpi's.")
     if "state_proj.weight" in tensors:
@@ -83,7 +83,7 @@ def read(
 
 
 def read_statistics(folder: Path) -> tuple[Path, dict[str, Any], dict[str, Any]]:
-    """Their file, and those of the state and of the actions."""
+    """Returns the file of normalisation statistics, then the state's and the actions'."""
     file = _find_statistics(folder)
     stored = read_json(file).get("norm_stats", {})
 

@@ -26,7 +26,7 @@ class _Inert:
 
 
 class _PlainValues(pickle.Unpickler):
-    """The file is a pickle that names openpi's classes. None is imported, so no code of it runs."""
+    """Unpickles only plain values. No class that the file names is imported, so no code runs."""
 
     def find_class(self, module: str, name: str) -> type:
         return _Inert
@@ -36,7 +36,7 @@ class _PlainValues(pickle.Unpickler):
 
 
 def recorded_settings(folder: Path) -> dict[str, Any]:
-    """Those of the model and of its data, by openpi's names. Empty where there is no such file."""
+    """Returns the model's and the data's settings by openpi's names, or none without the file."""
     path = folder / "metadata.pt"
     if not path.is_file():
         return {}

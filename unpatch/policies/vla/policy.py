@@ -1,4 +1,4 @@
-"""A flow-matching VLA behind the policy protocol."""
+"""Adapts SmolVLA and π0.5 to the policy protocol."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,10 +17,17 @@ from unpatch.policies.vla.prompts import Prompter
 from unpatch.policies.vla.tensors import Tensors
 from unpatch.policies.vla.vision import VisionBlock
 
-MOST_ENCODERS = 8  # whose tokens of a black image are remembered
+MOST_ENCODERS = 8  # how many visual encoders' tokens of a black image are cached
 
 
 class FlowPolicy:
+    """A flow-matching VLA as a policy.
+
+    Args:
+        blueprint: The checkpoint's files and settings, from `describe_vla`.
+        device: The torch device to run on.
+    """
+
     def __init__(self, blueprint: Blueprint, device: str) -> None:
         self._blueprint, self._device = blueprint, torch.device(device)
         # bfloat16 weights widen without loss, and most processors are far slower on them.
@@ -48,7 +55,10 @@ class FlowPolicy:
         return self._in_liberos_units(noisy, observation)
 
     def accelerate(self, on: bool) -> None:
-        """For a GPU, and calls of one shape. Results change by rounding."""
+        """Turns compilation and CUDA graphs on or off.
+
+        They are for a GPU and calls of one shape, and they change results by rounding.
+        """
         self._flow = Replayed(self._integrate) if on else self._integrate
         for block in self.model.modules():
             if isinstance(block, Block | VisionBlock):
@@ -62,7 +72,7 @@ class FlowPolicy:
         return noisy
 
     def estimate(self, observation: Observation, hooks: Hooks) -> Tensor:
-        """The whole flow in one step."""
+        """Estimates the actions in a single denoising step, normalised to ±1."""
         actions = self.noise(observation.noise_seeds) - self.first_velocity(observation, hooks)
         return self._range.normalised(self._in_liberos_units(actions, observation))
 
@@ -86,7 +96,7 @@ class FlowPolicy:
         return self.model.embed_words(words), real
 
     def noise(self, seeds: Sequence[int]) -> Tensor:
-        """Drawn on the host, so that a seed means the same on every device."""
+        """Draws each row's initial noise on the CPU, so that it is the same on every device."""
         shape = (self._blueprint.sampling.chunk, self.model.action_size)
         draws = [np.random.default_rng(seed).standard_normal(shape, np.float32) for seed in seeds]
         return torch.from_numpy(np.stack(draws)).to(self._device)

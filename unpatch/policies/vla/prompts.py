@@ -1,4 +1,4 @@
-"""Instructions and state to token ids, as the checkpoint was trained."""
+"""Turns instructions and states into token ids, in the way that the checkpoint was trained."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,14 +13,18 @@ from unpatch.policies.vla.blueprint import STATE_SIZE, Blueprint
 
 BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
 ZERO_BIN, PADDED_SIZE = 128, 32
-Encode = Callable[[str, bool], list[int]]  # of a text, with or without special tokens
+Encode = Callable[[str, bool], list[int]]  # encodes a text, with or without special tokens
 
 
 class Prompter:
-    """Pads to the longest prompt that a run's instructions can give, so calls have one shape."""
+    """Tokenises prompts, padded to the longest that the run can give so that calls have one shape.
+
+    Args:
+        blueprint: The checkpoint's settings, with its tokenizer and the run's instructions.
+        vocabulary: The number of tokens that the model knows.
+    """
 
     def __init__(self, blueprint: Blueprint, vocabulary: int) -> None:
-        """`vocabulary` is the number of tokens that the model knows."""
         self._prompt, instructions = blueprint.processing.prompt, blueprint.use.instructions
         encode, tokens = _read_tokenizer(blueprint.tokenizer)
         # A model's table is rounded up, and a tokenizer may add a few tokens of its own.
@@ -36,13 +40,13 @@ class Prompter:
         self.slots = max(lengths, default=0)
 
     def __call__(self, instructions: Sequence[str], state: Tensor) -> tuple[Tensor, Tensor]:
-        """`state` is normalised. Returns the ids, and which of them are not padding."""
+        """Returns the prompts' ids, and which are not padding. `state` must be normalised."""
         bins = np.digitize(state.numpy(force=True), BIN_EDGES) - 1
         rows = [self.ids(*row) for row in zip(instructions, bins.tolist(), strict=True)]
         return _padded(rows, self.slots, state.device)
 
     def bare(self, instructions: Sequence[str], device: torch.device) -> tuple[Tensor, Tensor]:
-        """The instructions' own tokens, without the rest of the prompt."""
+        """Tokenises the instructions alone, without the rest of the prompt."""
         return _padded([self._encode(text, False) for text in instructions], 0, device)
 
     def ids(self, instruction: str, state_bins: Sequence[int]) -> list[int]:
@@ -64,7 +68,7 @@ def _padded(rows: list[list[int]], slots: int, device: torch.device) -> tuple[Te
 
 
 def _read_tokenizer(path: Path) -> tuple[Encode, int]:
-    """And how many tokens it has."""
+    """Returns the tokenizer's encoding function, and the size of its vocabulary."""
     try:
         if path.is_file():
             from sentencepiece import SentencePieceProcessor

@@ -1,4 +1,7 @@
-"""Normalisation statistics as scales. lerobot would let a value without them pass unchanged."""
+"""Turns normalisation statistics into scales.
+
+Missing statistics are an error here, whereas lerobot would pass the values through unchanged.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +27,10 @@ def identity(size: int) -> Scale:
 def scale(
     statistics: Mapping[str, Any], mode: str, size: int, about: str, file: Path, slack: float = 0.0
 ) -> Scale:
-    """`slack` is added to the spread."""
+    """Builds the scale for one of lerobot's normalisation modes.
+
+    `slack` is added to the spread. `about` and `file` name the statistics in an error.
+    """
     if mode == "IDENTITY":
         return identity(size)
     first, second = (_vector(statistics, name, size, about, file) for name in NEEDED[mode])

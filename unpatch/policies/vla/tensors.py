@@ -12,7 +12,7 @@ from unpatch.kernels.linear import Linear
 from unpatch.policies.vla.blueprint import Blueprint
 from unpatch.policies.vla.files import Stored, find_tensor, list_tensors
 
-# Saved by lerobot or openpi, and on no path to an action.
+# lerobot or openpi saves these tensors, but no action depends on them.
 _UNUSED = re.compile(
     r"lm_head\.|(text_model|language_model)\.norm\.|\.position_ids$|\.inv_freq$"
     r"|expert(\.model)?\.embed_tokens\.|^(un)?normalize_(inputs|targets|outputs)\."
@@ -20,7 +20,15 @@ _UNUSED = re.compile(
 
 
 class Tensors:
-    """The tensors under one name. LoRA is merged as they are taken."""
+    """A checkpoint's tensors. `tensors / "name"` gives those under that prefix.
+
+    LoRA is merged into each tensor as it is taken.
+
+    Args:
+        blueprint: The checkpoint's files and its adapter.
+        device: The torch device to load them on.
+        dtype: The precision of the linear layers that are built from them.
+    """
 
     def __init__(self, blueprint: Blueprint, device: str, dtype: torch.dtype) -> None:
         self.device, self.dtype, self._adapter = device, dtype, blueprint.adapter
@@ -38,7 +46,7 @@ class Tensors:
         return self._prefix + name in self._stored
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """In float32. A size of -1 may be anything."""
+        """Loads a tensor in float32, and checks its shape. A size of -1 may be anything."""
         name = self._prefix + name
         stored = find_tensor(self._stored, name)
         if len(shape) != len(stored.shape) or any(
@@ -67,7 +75,7 @@ class Tensors:
     def linear(
         self, inputs: int, bias: bool = False, exact: bool = False, **outputs: int
     ) -> nn.Linear:
-        """The named projections as one. An `exact` one stays in float32."""
+        """Joins the named projections into one layer, which stays in float32 if it is `exact`."""
         dtype = torch.float32 if exact else self.dtype
         weight = torch.cat([self.take(f"{n}.weight", size, inputs) for n, size in outputs.items()])
         layer = Linear(inputs, len(weight), bias, device="meta")
@@ -84,6 +92,7 @@ class Tensors:
         return layer
 
     def refuse_leftovers(self) -> None:
+        """Refuses tensors that were never taken, apart from those known to be unused."""
         if left := sorted(name for name in self._left if not _UNUSED.search(name)):
             raise UnpatchError(
                 f"{self._stored[left[0]].file} has {len(left)} tensors that the model has no place "

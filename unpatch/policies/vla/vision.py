@@ -1,4 +1,4 @@
-"""SigLIP and the projection into the backbone: pixels to image tokens."""
+"""The visual encoder, SigLIP, and its projection into the backbone."""
 
 import torch
 import torch.nn.functional as F
@@ -11,22 +11,31 @@ from unpatch.policies.vla.tensors import Tensors, frozen
 
 
 class VisualEncoder(nn.Module):
+    """Turns images into the backbone's image tokens.
+
+    Args:
+        tensors: The checkpoint's tensors.
+        places: The prefixes of the encoder's and the projection's tensors.
+        sizes: The model's sizes.
+        bias: Whether the projection has a bias.
+    """
+
     def __init__(self, tensors: Tensors, places: Places, sizes: Architecture, bias: bool) -> None:
         super().__init__()
-        own, stack = tensors / places.vision, sizes.vision
+        vision, stack = tensors / places.vision, sizes.vision
         self.resolution, self.shuffle = sizes.resolution, sizes.shuffle
-        patches = own.take("embeddings.patch_embedding.weight", stack.width, 3, -1, -1)
+        patches = vision.take("embeddings.patch_embedding.weight", stack.width, 3, -1, -1)
         self.stride = patches.shape[-1]
         self.patches = frozen(patches.flatten(1))
-        self.patch_bias = frozen(own.take("embeddings.patch_embedding.bias", stack.width))
+        self.patch_bias = frozen(vision.take("embeddings.patch_embedding.bias", stack.width))
         count = (self.resolution // self.stride) ** 2
         self.positions = frozen(
-            own.take("embeddings.position_embedding.weight", count, stack.width)
+            vision.take("embeddings.position_embedding.weight", count, stack.width)
         )
         self.blocks = nn.ModuleList(
-            VisionBlock(own / f"encoder.layers.{layer}", stack) for layer in range(stack.depth)
+            VisionBlock(vision / f"encoder.layers.{layer}", stack) for layer in range(stack.depth)
         )
-        self.norm = own.layer_norm("post_layernorm", stack.width, stack.epsilon)
+        self.norm = vision.layer_norm("post_layernorm", stack.width, stack.epsilon)
         outputs = {places.projector: sizes.backbone.width}
         self.projection = tensors.linear(stack.width * self.shuffle**2, bias, False, **outputs)
 
@@ -37,11 +46,11 @@ class VisualEncoder(nn.Module):
         self.positions = frozen(self.positions[(side * places[:, None] + places).flatten()])
 
     def forward(self, images: Tensor, hooks: Hooks | None = None) -> Tensor:
-        """(..., 3, size, size) in [0, 1] to (..., token, width), row by row."""
+        """Maps (..., 3, size, size) in [0, 1] to (..., token, width), in row-major order."""
         leading, pixels = images.shape[:-3], images.flatten(0, -4)
         if pixels.shape[-1] != self.resolution:  # as lerobot does: without antialiasing
             pixels = F.interpolate(pixels, self.resolution, mode="bilinear")
-        # A matrix product, since a GPU would run a convolution in TF32.
+        # This is a matrix product, since a GPU would run a convolution in TF32.
         squares = _squares((2 * pixels - 1).movedim(1, -1), self.stride).transpose(-1, -2)
         hidden = F.linear(squares.flatten(2), self.patches, self.patch_bias) + self.positions
         for layer, block in enumerate(self.blocks):
@@ -54,6 +63,8 @@ class VisualEncoder(nn.Module):
 
 
 class VisionBlock(nn.Module):
+    """One of SigLIP's blocks, built from its `tensors` with the sizes in `stack`."""
+
     def __init__(self, tensors: Tensors, stack: Stack) -> None:
         super().__init__()
         width, attention, self.heads = stack.width, tensors / "self_attn", stack.heads
@@ -73,7 +84,7 @@ class VisionBlock(nn.Module):
 
 
 def _squares(grid: Tensor, side: int) -> Tensor:
-    """(batch, y, x, channel) to (batch, square, place in the square, channel)."""
+    """Reshapes (batch, y, x, channel) to (batch, square, place in the square, channel)."""
     batch, height, width, channels = grid.shape
     cut = grid.reshape(batch, height // side, side, width // side, side, channels)
     return torch.reshape(cut.transpose(2, 3), (batch, -1, side * side, channels))

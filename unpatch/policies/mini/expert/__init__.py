@@ -1,4 +1,4 @@
-"""A scripted expert for LIBERO-10. It reads the true state, and exists to teach `mini`."""
+"""A scripted expert for LIBERO-10, which reads the simulator's state to demonstrate to `mini`."""
 
 from math import pi
 
@@ -71,5 +71,6 @@ PLANS: dict[int, tuple[Skill, ...]] = {
 
 
 def current_skill(world: World) -> Skill:
+    """Returns the first unfinished skill in the task's plan, or the last if all are done."""
     plan = PLANS[world.scene.task.index]
     return next((skill for skill in plan if not skill.done(world)), plan[-1])

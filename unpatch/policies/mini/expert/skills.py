@@ -15,6 +15,8 @@ Vector = tuple[float, float, float]
 
 
 class Command(NamedTuple):
+    """What a skill wants the hand to do now."""
+
     goal: np.ndarray  # where this phase ends
     via: np.ndarray  # where to head for now
     yaw: float
@@ -23,9 +25,11 @@ class Command(NamedTuple):
 
 
 class Skill(Protocol):
+    """One part of a task, such as carrying an object or closing a drawer."""
+
     @property
     def uses(self) -> tuple[str, ...]:
-        """The objects whose places decide the command."""
+        """The objects whose positions decide the command."""
 
     def done(self, world: World) -> bool: ...
 
@@ -33,8 +37,9 @@ class Skill(Protocol):
 
 
 def action_for(world: World, command: Command) -> np.ndarray:
+    """Returns the LIBERO action that moves the hand as `command` asks."""
     shift = 15 * (command.via - _hand(world))
-    turn = 1.5 * _turn_left(world, command.yaw, command.tilt)
+    turn = 1.5 * _remaining_turn(world, command.yaw, command.tilt)
     # Scaling, unlike clipping, keeps the direction.
     shift /= max(1.0, np.abs(shift).max())
     turn /= max(1.0, np.abs(turn).max() / 0.5)
@@ -101,6 +106,8 @@ class Carry:
 
 @dataclass(frozen=True)
 class TurnOnStove:
+    """Grips the stove's knob and turns it."""
+
     uses = ("flat_stove_1",)
 
     def done(self, world: World) -> bool:
@@ -176,23 +183,23 @@ def _reach_open(
 def _over_the_top(
     world: World, goal: np.ndarray, travel: float, yaw: float | None = None, tilt: float = 0.0
 ) -> np.ndarray:
-    """Up, across and down a funnel that narrows to the goal."""
+    """Returns the next point on a path that rises, crosses and then descends on the goal."""
     hand = _hand(world)
     off = np.hypot(*(goal - hand)[:2])
     if yaw is not None:
-        off = max(off, 0.08 * float(np.linalg.norm(_turn_left(world, yaw, tilt))))
+        off = max(off, 0.08 * float(np.linalg.norm(_remaining_turn(world, yaw, tilt))))
     height = min(travel, goal[2] + 3 * max(0.0, off - 0.008))
     clear = np.clip(1 - (height - hand[2] - 0.025) / 0.04, 0.0, 1.0)
     return np.array([*(hand + clear * (goal - hand))[:2], height])
 
 
-def _turn_left(world: World, yaw: float, tilt: float) -> np.ndarray:
+def _remaining_turn(world: World, yaw: float, tilt: float) -> np.ndarray:
     now = Rotation.from_matrix(world.data.site_xmat[world.scene.robot.grip_site].reshape(3, 3))
     return (Rotation.from_euler("zx", [yaw, tilt]) * HAND_DOWN * now.inv()).as_rotvec()
 
 
 def _holds(world: World, item: str) -> bool:
-    """Both fingers touch the item."""
+    """Whether both fingers touch the item."""
     model = world.scene.model
     bodies = model.geom_bodyid[world.data.contact.geom]
     touching = bodies[(bodies == model.body(f"{item}_main").id).any(axis=1)]
