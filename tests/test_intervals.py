@@ -11,7 +11,7 @@ from scipy import stats
 from unpatch.kernels.paired import recovered_share
 from unpatch.report.results import COUNTS, Result
 from unpatch.report.tables import report_of
-from unpatch.report.words import interval
+from unpatch.wording import interval
 
 RUNS, ARMS = 200, [("benign", "none"), ("10", "none"), ("10", "jpeg")]
 # Below this, 200 runs would show at p < 0.001 that an interval covers less than 95%.

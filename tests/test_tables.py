@@ -20,10 +20,10 @@ from unpatch.report.figures import figures
 from unpatch.report.layout import experiment_tables
 from unpatch.report.tables import make_report
 from unpatch.report.terminal import show_report
-from unpatch.report.words import numbers
 from unpatch.report.writing import write_report
 from unpatch.store.folder import RunFolder
 from unpatch.store.view import EpisodeView
+from unpatch.wording import numbers
 
 BASE = {"tasks": [4], "episodes_per_task": 20, "attacks": "noise", "exposures": ["benign", 10]}
 

@@ -7,11 +7,10 @@ import pandas as pd
 from unpatch.kernels.paired import ALPHA
 from unpatch.report.results import LABELS
 from unpatch.report.tables import Report, condition_of
-from unpatch.report.words import CONDITION, labels, p_value, percent, varying, worded
+from unpatch.report.words import CONDITION, labels, varying, worded
+from unpatch.wording import p_value, percent
 
 MOST_LINES = 8
-# Like random features, these are controls, and not defenses that anyone could use.
-_CONTROLS = ("none", "oracle", "oracle_mask")
 
 
 def answer(report: Report) -> tuple[str, list[str]]:
@@ -24,7 +23,7 @@ def answer(report: Report) -> tuple[str, list[str]]:
     tests = tests[2 * tests["pairs"] >= tests["pairs"].max()]
     tests = tests.sort_values("pairs", ascending=False, kind="stable").drop_duplicates(LABELS)
     where = varying(tests, CONDITION[:3])
-    real = [c["kind"] not in _CONTROLS and c["feature"] != "random" for c in cells]
+    real = [c["kind"] != "none" and not c["control"] for c in cells]
     defended = tests.loc[
         [at for at in tests.index if real[at] and cells[at]["exposure"] != "benign"]
     ]

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from unpatch.report.tables import Report
-from unpatch.report.words import percent, varying
+from unpatch.report.words import varying
 from unpatch.sim.tasks import task_names
+from unpatch.wording import percent
 
 
 def setting(report: Report, rows: pd.DataFrame) -> str:

@@ -69,7 +69,7 @@ def _of_experiments(report: Report) -> Iterator[Figure]:
     summary = worded(report.summary).assign(
         amount=report.summary["strength"],
         kind=[cell["kind"] for cell in cells],
-        feature=[cell["feature"] for cell in cells],
+        feature=[cell.get("feature") for cell in cells],
         r=[_correlation(report, cell) for cell in cells],
     )
     for name, rows in summary[summary["episodes"] > 0].groupby("experiment", sort=False):
@@ -117,7 +117,7 @@ def _correlation(report: Report, cell: dict[str, Any]) -> float:
     wanted = {key: cell[key] for key in ("policy", "suite", "attack")}
     wanted |= {
         "about": "feature",
-        "random_for": cell["defense"] if cell["feature"] == "random" else None,
+        "random_for": cell["defense"] if cell.get("feature") == "random" else None,
     }
     found = [f for f in report.findings if wanted.items() <= f.items()] if cell["strength"] else []
     found.sort(key=lambda f: f["seed"] != cell["seed"])

@@ -8,18 +8,8 @@ import pandas as pd
 from unpatch.kernels.paired import ALPHA
 from unpatch.report.captions import policies, setting
 from unpatch.report.tables import Report
-from unpatch.report.words import (
-    CONDITION,
-    SETTINGS,
-    interval,
-    label,
-    p_value,
-    percent,
-    recovered,
-    some_percent,
-    varying,
-    worded,
-)
+from unpatch.report.words import CONDITION, SETTINGS, label, recovered, varying, worded
+from unpatch.wording import interval, p_value, percent, some_percent
 
 WIDEST = 6  # columns of figures, beyond which a table is turned if that helps
 

@@ -7,7 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from unpatch.report.words import CONDITION, labels, numbers, varying
+from unpatch.report.words import CONDITION, labels, varying
+from unpatch.wording import numbers
 
 GREY = "0.45"
 

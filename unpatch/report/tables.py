@@ -138,8 +138,7 @@ def _summary(result: Result) -> Iterator[dict[str, Any]]:
 
 
 def _detection(result: Result) -> Iterator[dict[str, Any]]:
-    gated = result.cell["threshold"] is not None and result.cell["strength"]
-    if (gated or result.cell["kind"] == "repair") and len(result.counts):
+    if result.cell.get("detects") and len(result.counts):
         counts = (result.totals[name] for name in ("calls", "patched_calls", "hits", "alarms"))
         yield rates_from_counts(*counts) | _unjudged(result)
 

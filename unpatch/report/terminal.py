@@ -10,17 +10,8 @@ from rich.table import Table
 
 from unpatch.report.captions import setting
 from unpatch.report.tables import Report
-from unpatch.report.words import (
-    CONDITION,
-    SETTINGS,
-    interval,
-    p_value,
-    percent,
-    recovered,
-    some_percent,
-    varying,
-    worded,
-)
+from unpatch.report.words import CONDITION, SETTINGS, recovered, varying, worded
+from unpatch.wording import interval, p_value, percent, some_percent
 
 _WIDE = 1000  # a line may wrap on the screen, but no figure is ever cut short
 

@@ -1,45 +1,15 @@
 """Puts figures and cells into words, alike for the terminal, the page and LaTeX."""
 
-import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
+from unpatch.wording import interval, numbers, percent
+from unpatch.wording import number as number
+
 CONDITION = ["policy", "suite", "seed", "attack", "exposure"]
 SETTINGS = ["strength", "threshold"]
-
-
-def percent(share: float | None, digits: int = 1) -> str:
-    return "–" if pd.isna(share) or share is None else f"{100 * share:.{digits}f}".replace("-", "−")
-
-
-def some_percent(share: float | None) -> str:
-    """Never 0.0 for a share above zero."""
-    return "<0.1" if share is not None and 0 < share < 0.001 else percent(share)
-
-
-def interval(low: float, high: float, digits: int = 0, between: str = "–") -> str:
-    """Rounded outwards, so that it covers no less than it did."""
-    scale = 100 * 10**digits
-    ends = math.floor(round(low * scale, 6)), math.ceil(round(high * scale, 6))
-    return between.join(percent(end / scale, digits) for end in ends)
-
-
-def numbers(values: Iterable[float]) -> dict[float, str]:
-    """Each with three digits, or as many more as tell it from the others and from 1."""
-    rivals = {1.0, *values}
-    texts: dict[float, str] = {}
-    for digits in range(17, 2, -1):  # 17 tell any two apart
-        rounded = {value: f"{value:.{digits}g}" for value in rivals}
-        uses = Counter(rounded.values())
-        texts |= {value: text for value, text in rounded.items() if uses[text] == 1}
-    return texts
-
-
-def number(value: float | None) -> str:
-    return "–" if pd.isna(value) or value is None else numbers([value])[value]
 
 
 def worded(cells: pd.DataFrame) -> pd.DataFrame:
@@ -53,10 +23,6 @@ def recovered(comparison: Any) -> str:
         return "–"
     ends = interval(comparison.recovered_low, comparison.recovered_high, between=" to ")
     return f"{percent(comparison.recovered, 0)} ({ends})"
-
-
-def p_value(p: float) -> str:
-    return "<0.001" if p < 0.001 else f"{p:.2g}"
 
 
 def label(key: str, value: Any) -> str:

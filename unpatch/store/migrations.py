@@ -22,13 +22,15 @@ def with_new_columns(episodes: pa.Table) -> pa.Table:
 def sound_rows(episodes: pa.Table) -> pa.Table:
     """Earlier releases counted a short chunk of actions as a whole one, and ended too soon."""
     steps, calls = episodes["steps"].to_pylist(), episodes["call_steps"].to_pylist()
-    sound = [done >= max(own, default=0) for done, own in zip(steps, calls, strict=True)]
+    sound = [done >= max(asked, default=0) for done, asked in zip(steps, calls, strict=True)]
     return episodes.filter(pa.array(sound, pa.bool_()))
 
 
 def migrated(record: dict[str, Any]) -> dict[str, Any]:
     if any("experiment" not in cell for cell in record.get("cells", ())):
         record = record | {"cells": [_cell_of_format_1(record, cell) for cell in record["cells"]]}
+    if "cells" in record:
+        record = record | {"cells": [_with_facts(cell) for cell in record["cells"]]}
     if "given" not in record and "attacks" in record.get("config", ()):
         record = record | {"given": _given_in_format_1(record["config"])}
     for attacks in record.get("config", {}).get("attacks", {}).values():
@@ -36,6 +38,21 @@ def migrated(record: dict[str, Any]) -> dict[str, Any]:
             if attack.get("file"):  # formats 1 and 2 gave it the default kind, `uada`
                 attack["kind"] = "file"
     return record
+
+
+def _with_facts(cell: dict[str, Any]) -> dict[str, Any]:
+    """Adds what a defense now says of its cells. Earlier releases had a fixed list of kinds."""
+    if {"control", "detects", "sweeps"} <= cell.keys():
+        return cell
+    kind = cell["kind"]
+    if kind not in ("gated", "always", "oracle"):
+        cell = {key: value for key, value in cell.items() if key != "feature"}
+    facts = {
+        "control": kind in ("oracle", "oracle_mask") or cell.get("feature") == "random",
+        "detects": kind == "repair" or (cell["threshold"] is not None and cell["strength"] > 0),
+        "sweeps": {},
+    }
+    return cell | {key: value for key, value in facts.items() if key not in cell}
 
 
 def _cell_of_format_1(record: dict[str, Any], cell: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Suppresses an SAE feature that responds to the patch."""
