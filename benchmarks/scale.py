@@ -19,12 +19,14 @@ from timing import FOLDER, UNPATCH
 
 import unpatch
 from unpatch.actors.cluster import WORKER_ENVIRONMENT
+from unpatch.actors.schedule import SCENES_KEPT
 from unpatch.config import load_config
 from unpatch.episode import Episode, Outcome, Reply
 from unpatch.flows.collect import sae_rollouts
 from unpatch.flows.runner import Runner
 from unpatch.flows.sae import trained_sae
 from unpatch.flows.setup import resolve
+from unpatch.rollout.scenes import SceneCache
 from unpatch.store.folder import RunFolder
 
 WIDTH = 2048
@@ -156,13 +158,12 @@ def memory(arguments):
 
 def changing_tasks():
     """1,000 short episodes with both cameras, changing task every 40."""
-    from unpatch.actors.simulator_host import SimulatorHost
-
-    (setup,), host = resolve(load_config({"policy": "cheap_policy:Cheap"})), SimulatorHost()
+    (setup,) = resolve(load_config({"policy": "cheap_policy:Cheap"}))
+    scenes = SceneCache(SCENES_KEPT)
     loop, starts = replace(setup.loop, step_limit=5), setup.starts("eval", 40)
     for number, task in zip(range(1, 26), itertools.cycle(setup.tasks), strict=False):
         for start in (start for _, start in starts if start.task == task):
-            steps = host._rollout(Episode(loop, start))
+            steps = scenes.rollout(Episode(loop, start), running=())
             next(steps)
             try:
                 steps.send(Reply(np.zeros((5, 7), np.float32)))

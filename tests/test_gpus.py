@@ -1,8 +1,8 @@
 """What is said about a GPU that cannot be used. The driver's answers are stand-ins."""
 
+import pynvml
 import pytest
 import torch
-from ray._private.thirdparty import pynvml
 
 from unpatch import UnpatchError
 from unpatch.actors import gpus

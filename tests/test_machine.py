@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from unpatch import UnpatchError, machine
-from unpatch.actors import demand, nodes
+from unpatch.actors import demand, placement
 from unpatch.actors.cluster import ray_at
-from unpatch.actors.nodes import Node, Room, policy_slots, room_on
+from unpatch.actors.placement import Node, Room, policy_slots, room_on
 from unpatch.policies.catalog import describe
 
 GIB = 2**30
@@ -79,8 +79,8 @@ def test_simulators_and_cpu_policies_fit_in_memory(gigabytes, parameters):
     node = Node("", "", 128, 0, gigabytes * 1e9)
     policies = sum(not slot.spare for slot in policy_slots([node], spec, False))
     simulators, scenes = room_on(node, spec, False)
-    weights = policies * parameters * nodes.BYTES_PER_PARAMETER
-    assert weights + simulators * scenes * nodes.BYTES_PER_SCENE <= node.memory
+    weights = policies * parameters * placement.BYTES_PER_PARAMETER
+    assert weights + simulators * scenes * placement.BYTES_PER_SCENE <= node.memory
     assert policies and (simulators == 128) == (gigabytes == 2000)
 
 

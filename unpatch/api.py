@@ -18,14 +18,18 @@ def run(
     overrides: Sequence[str] = (),
     until: Literal["attack", "collect", "fit", "tune", "evaluate"] = "evaluate",
     address: str | None = None,
+    in_process: bool = False,
 ) -> pd.DataFrame:
-    """Runs or resumes a config, given as a file or a mapping. Returns one row per cell."""
+    """Runs or resumes a config, given as a file or a mapping. Returns one row per cell.
+
+    With `in_process`, all work is done in the calling thread without Ray, so a debugger works.
+    """
     from unpatch.config import load_config
     from unpatch.flows import pipeline
     from unpatch.flows.opening import setups_for
 
     checked = load_config(config, overrides)
-    return pipeline.run(checked, setups_for(checked, out), out, until, address).summary
+    return pipeline.run(checked, setups_for(checked, out), out, until, address, in_process).summary
 
 
 def plan(

@@ -9,26 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import ray
 from ray.exceptions import RayError
 
 from unpatch.actors import gpus, installation
 from unpatch.actors.backlog import Backlog
 from unpatch.actors.demand import Demand
-from unpatch.actors.nodes import (
-    Node,
-    Room,
-    Roster,
-    Slot,
-    Wait,
-    alive_nodes,
-    room_on,
-    run_on,
-    simulator_slots,
-    start_on,
-    users_fault,
-)
+from unpatch.actors.nodes import Roster, Wait, alive_nodes, run_on, start_on, users_fault
+from unpatch.actors.placement import Node, Room, Slot, room_on, simulator_slots
 from unpatch.actors.policies import POLL_SECONDS, START_SECONDS, Policies, Policy
 from unpatch.actors.schedule import ATTEMPTS, Crash, Schedule
 from unpatch.actors.simulator_host import SimulatorHost
@@ -36,6 +24,7 @@ from unpatch.actors.training import Training
 from unpatch.episode import Episode, Outcome
 from unpatch.errors import UnpatchError
 from unpatch.policies.spec import PolicySpec
+from unpatch.rollout.startup import numeric_profile
 from unpatch.sim.tasks import Task
 
 SURVEY_EVERY_SECONDS = 1.0
@@ -91,7 +80,7 @@ class Dispatcher:
         self,
         spec: PolicySpec,
         blocks: Sequence[Sequence[Episode]],
-        artefacts: Mapping[str, Mapping[str, np.ndarray]],
+        artefacts: Mapping[str, Any],
     ) -> None:
         self._use(spec).offer(artefacts)
         self._schedule.one_at_a_time = spec.one_at_a_time
@@ -256,7 +245,7 @@ class Dispatcher:
                 return await self._abandon(simulator, error)
             policy = simulator.policy
             await simulator.policies.forget(policy, [result.key for result in results])
-            self._settle(slot, results, f"{policy.numerics}; {simulator.renderer}")
+            self._settle(slot, results, numeric_profile(policy.numerics, simulator.renderer))
 
     async def _abandon(self, simulator: _Simulator, error: Exception) -> None:
         """Its episodes run again, and are blamed unless a node has left."""

@@ -30,14 +30,14 @@ def installed() -> Cards:
     """What the driver reports, as Ray asks it. Ray takes a broken driver for no GPU."""
     if are_hidden():
         return Cards()
-    from ray._private.thirdparty import pynvml as nvml
+    import pynvml as nvml
 
     try:
         nvml.nvmlInit()
         cards = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
         return Cards(nvml.nvmlSystemGetDriverVersion(), tuple(map(_memory_of, cards)))
     except nvml.NVMLError as error:
-        code = error.value  # type: ignore[attr-defined]  # its __new__ sets it
+        code = error.value
         if code in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED):
             return Cards()
         raise UnpatchError(
@@ -81,6 +81,23 @@ def explaining_memory(job: str, remedy: str) -> Iterator[None]:
         ) from None
 
 
+def explaining_policy_memory() -> contextlib.AbstractContextManager[None]:
+    """Explains a GPU that runs out of memory while a policy loads or answers."""
+    return explaining_memory(
+        "for the policy",
+        "Lower `policy.batch_size` or `policy.per_gpu`, or set `policy.precision: bfloat16`. "
+        "docs/vlas.md says what each job needs.",
+    )
+
+
+def explaining_fitting_memory() -> contextlib.AbstractContextManager[None]:
+    """Explains a GPU that runs out of memory while something is fitted beside the policy."""
+    return explaining_memory(
+        "while fitting",
+        "Lower `sae.batch` or `policy.per_gpu`, or set `policy.precision: bfloat16`.",
+    )
+
+
 def renderers_that_fit(gpus: int) -> int:
     """How many simulators may draw on this node's GPUs, with one scene each."""
     memory = installed().memory
@@ -93,7 +110,7 @@ _OUT_OF_MEMORY = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STA
 
 
 def _memory_of(card: object) -> int:
-    from ray._private.thirdparty import pynvml as nvml
+    import pynvml as nvml
 
     try:
         return nvml.nvmlDeviceGetMemoryInfo(card).total

@@ -1,45 +1,20 @@
 """Which actors belong on which nodes."""
 
 import asyncio
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.exceptions import RayTaskError
 
-from unpatch.actors.schedule import ATTEMPTS, SCENES_KEPT
+from unpatch.actors.placement import Node, Slot
+from unpatch.actors.schedule import ATTEMPTS
 from unpatch.errors import UnpatchError
-from unpatch.policies.spec import PolicySpec
 
-SIMULATORS_PER_CPU_POLICY = 4
-BYTES_PER_SIMULATOR, BYTES_PER_SCENE = 2e9, 1.7e9  # nearly all textures; a simulator has one
-BYTES_PER_PARAMETER = 5  # on a CPU: float32, and room to work
-BYTES_BESIDE_A_GPU = 4e9  # for CUDA's libraries, and a checkpoint on its way
-LARGE_MODEL = 20_000_000  # parameters
 SILENT_SECONDS = 20.0  # that a run waits before it says what for
 LEAST_WAIT_SECONDS = 120.0  # before it gives up
-
-
-class Node(NamedTuple):
-    id: str
-    name: str
-    cores: int
-    gpus: int
-    memory: float
-
-
-class Room(NamedTuple):
-    simulators: int
-    scenes: int  # that each keeps loaded
-
-
-class Slot(NamedTuple):
-    node: Node
-    number: int  # within the node
-    spare: bool = False  # a policy that simulators leave to training
 
 
 def alive_nodes() -> list[Node]:
@@ -64,37 +39,6 @@ def run_on(node: Node, function: Callable[..., Any], *arguments: Any) -> Any:
     options: Any = {"num_cpus": 0, "max_calls": 1, "max_retries": 0}
     remote: Any = ray.remote(label_selector={"ray.io/node-id": node.id}, **options)
     return remote(function).remote(*arguments)
-
-
-def room_on(node: Node, spec: PolicySpec, on_gpus: bool) -> Room:
-    """For simulators, in the memory that the node's policies leave."""
-    policies = sum(not slot.spare for slot in policy_slots([node], spec, on_gpus))
-    each = BYTES_BESIDE_A_GPU if on_gpus else BYTES_PER_PARAMETER * spec.parameters
-    left = node.memory - policies * each
-    simulators = max(1, min(node.cores, int(left / BYTES_PER_SIMULATOR)))
-    scenes = max(1, min(SCENES_KEPT, int(left / simulators / BYTES_PER_SCENE)))
-    return Room(min(node.cores, simulators), scenes)
-
-
-def simulator_slots(nodes: Sequence[Node], count_on: Callable[[Node], int]) -> list[Slot]:
-    """In an order that spreads the first few over all nodes."""
-    slots = (Slot(node, number) for node in nodes for number in range(count_on(node)))
-    return sorted(slots, key=lambda slot: slot.number)
-
-
-def policy_slots(nodes: Sequence[Node], spec: PolicySpec, on_gpus: bool) -> list[Slot]:
-    slots = []
-    for node in nodes:
-        if on_gpus:
-            most = serving = node.gpus * spec.per_gpu
-        elif spec.parameters < LARGE_MODEL:
-            most, serving = node.cores, math.ceil(node.cores / SIMULATORS_PER_CPU_POLICY)
-        else:
-            # It is the bottleneck, and runs on one thread: a copy for each core, as memory allows.
-            pair = BYTES_PER_PARAMETER * spec.parameters + BYTES_PER_SIMULATOR
-            most = serving = min(node.cores, max(1, int(node.memory / pair)))
-        slots += [Slot(node, number, number >= serving) for number in range(most)]
-    return slots
 
 
 class Wait:

@@ -11,20 +11,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ray
 from ray.exceptions import RayError
 
 from unpatch.actors import installation
-from unpatch.actors.nodes import (
-    Node,
-    Roster,
-    Slot,
-    alive_nodes,
-    policy_slots,
-    start_on,
-    users_fault,
-)
+from unpatch.actors.nodes import Roster, alive_nodes, start_on, users_fault
+from unpatch.actors.placement import Node, Slot, policy_slots
 from unpatch.actors.policy_host import PolicyHost
 from unpatch.actors.schedule import ATTEMPTS
 from unpatch.actors.shipping import BYTES_PER_PIECE
@@ -70,9 +62,9 @@ class Policies:
             self.nodes, lambda nodes: policy_slots(nodes, self.spec, self.on_gpus)
         )
 
-    def offer(self, artefacts: Mapping[str, Mapping[str, np.ndarray]]) -> None:
+    def offer(self, artefacts: Mapping[str, Any]) -> None:
         for digest in artefacts.keys() - self._artefacts.keys():
-            self._artefacts[digest] = ray.put(dict(artefacts[digest]))
+            self._artefacts[digest] = ray.put(artefacts[digest])
 
     async def serving(self, simulator: Slot, index: int) -> Policy | None:
         """A loaded policy, near the simulator if there is one. `index` spreads the others."""

@@ -9,21 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from unpatch.actors import gpus, installation
 from unpatch.actors.shipping import Copies
-from unpatch.actors.training import State, copied, pieces
+from unpatch.actors.training import State, copied, in_saved_layout, pieces
 from unpatch.episode import Call, Reply
 from unpatch.errors import UnpatchError
-from unpatch.policies.catalog import load
 from unpatch.policies.spec import PolicySpec
-
-SMALLER_POLICY = (
-    "Lower `policy.batch_size` or `policy.per_gpu`, or set `policy.precision: bfloat16`. "
-    "docs/vlas.md says what each job needs."
-)
-SMALLER_FIT = "Lower `sae.batch` or `policy.per_gpu`, or set `policy.precision: bfloat16`."
+from unpatch.rollout.startup import start_policy
 
 
 class PolicyHost:
@@ -51,8 +43,8 @@ class PolicyHost:
         """Returns the batch size in use, and this half of the numeric profile."""
         return await self._in_model_thread(self._load, spec, has_gpu)
 
-    async def add_artefact(self, digest: str, arrays: dict[str, np.ndarray]) -> None:
-        await self._in_model_thread(self._inference.add_artefact, digest, arrays)
+    async def add_artefact(self, digest: str, artefact: Any) -> None:
+        await self._in_model_thread(self._inference.add_artefact, digest, artefact)
 
     async def forget(self, keys: list[str]) -> None:
         await self._in_model_thread(self._inference.forget, keys)
@@ -93,15 +85,11 @@ class PolicyHost:
         policy, device = self._inference.policy, self._inference.device
 
         def work() -> Any:
-            with (
-                distributed.joined(*member, device),
-                gpus.explaining_memory("while fitting", SMALLER_FIT),
-            ):
+            with distributed.joined(*member, device), gpus.explaining_fitting_memory():
                 if not training:
                     return function(policy, device, *arguments)
                 state, result = function(policy, device, self._states.pop(training, {}), *arguments)
-            # In the layout of a saved state, so that a resumed run rounds as an unbroken one.
-            self._states[training] = {k: np.asarray(a, order="C") for k, a in state.items()}
+            self._states[training] = in_saved_layout(state)
             return result
 
         result = await self._in_model_thread(work)
@@ -133,33 +121,11 @@ class PolicyHost:
                 future.set_result(reply)
 
     def _load(self, spec: PolicySpec, has_gpu: bool) -> tuple[int, str]:
-        import torch
-
-        from unpatch.rollout.inference import Inference
-
         if self._copies.lacking():
             raise UnpatchError("The policy's files have changed since the run began.")
-        spec = self._copies.relocated(spec)
-        device = gpus.device(has_gpu)
-        torch.set_num_threads(1)  # on any machine, since the count changes how sums round
-        torch.backends.cudnn.deterministic = True
-        on_cpu = device == "cpu"
-        batch_size = spec.batch_size if on_cpu else spec.gpu_batch_size or spec.batch_size
-        inference = self._inference = Inference(load(spec, device), device, batch_size)
-        shape = (len(spec.cameras), spec.image_size, spec.image_size, 3)
-        compiled = not on_cpu and spec.compile and inference.accelerate(shape)
-        if batch_size > 1 and not inference.rows_are_independent(shape):
-            inference.batch_size = 1  # slower, but results must not depend on who shares a batch
-        hardware = (
-            torch.backends.cpu.get_cpu_capability() if on_cpu else torch.cuda.get_device_name()
-        )
-        largest = max(inference.policy.model.parameters(), key=torch.numel, default=None)
-        dtype = torch.float32 if largest is None else largest.dtype
-        profile = (
-            f"{device} {hardware}; torch {torch.__version__}; {dtype}; batch {inference.batch_size}"
-        )
-        return inference.batch_size, profile + "; compiled" * compiled
+        self._inference, numerics = start_policy(self._copies.relocated(spec), gpus.device(has_gpu))
+        return self._inference.batch_size, numerics
 
     async def _in_model_thread[T](self, function: Callable[..., T], *arguments: Any) -> T:
-        with gpus.explaining_memory("for the policy", SMALLER_POLICY):
+        with gpus.explaining_policy_memory():
             return await asyncio.wrap_future(self._model_thread.submit(function, *arguments))

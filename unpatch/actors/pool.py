@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from unpatch.actors.backlog import Backlog
 from unpatch.actors.schedule import Crash
 from unpatch.actors.training import Training
@@ -40,7 +38,7 @@ class Pool:
         self,
         spec: PolicySpec,
         blocks: Sequence[Sequence[Episode]],
-        artefacts: Mapping[str, Mapping[str, np.ndarray]],
+        artefacts: Mapping[str, Any],
     ) -> None:
         self._call("submit", spec, blocks, artefacts)
 

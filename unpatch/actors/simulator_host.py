@@ -1,13 +1,11 @@
 """The simulator actor: whole episodes on one core, some stepping while others await the policy."""
 
 import contextlib
-import ctypes
 import gc
 import os
 import time
 import traceback
 from collections import deque
-from collections.abc import Generator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +16,11 @@ from unpatch.actors import installation
 from unpatch.actors.schedule import SCENES_KEPT, Crash
 from unpatch.episode import Call, Episode, Outcome, Reply
 from unpatch.errors import UnpatchError
+from unpatch.rollout.scenes import SceneCache, Steps
+from unpatch.rollout.startup import start_renderer
 from unpatch.sim import gl
-from unpatch.sim.assets import FOLDER_VARIABLE
 
 REPORT_EVERY_SECONDS = 2.0
-type Steps = Generator[Call, Reply, Outcome]
 
 
 class _Flight(NamedTuple):
@@ -34,8 +32,7 @@ class SimulatorHost:
     """Imports MuJoCo late: the driver imports this class, and its shell may not suit MuJoCo."""
 
     def __init__(self) -> None:
-        self._simulators: dict[Any, Any] = {}  # the one used longest ago comes first
-        self._scenes_kept = SCENES_KEPT
+        self._scenes = SceneCache(SCENES_KEPT)
         self._flying: dict[str, Episode] = {}
         self._asking: list[tuple[_Flight, Call]] = []
         self._waiting: deque[tuple[ray.ObjectRef, list[tuple[_Flight, Call]]]] = deque()
@@ -53,20 +50,13 @@ class SimulatorHost:
     ) -> str:
         """It is one of so many on its node. Returns this half of the numeric profile."""
         installation.check_against(drivers)
-        self._scenes_kept = scenes
+        self._scenes.capacity = scenes
         cores = sorted(os.sched_getaffinity(0))
         if of >= len(cores):  # else another run may have chosen the same ones
             for thread in Path("/proc/self/task").iterdir():
                 with contextlib.suppress(ProcessLookupError):
                     os.sched_setaffinity(int(thread.name), {cores[number % len(cores)]})
-        if assets and assets.is_dir():  # else this node finds its own
-            os.environ[FOLDER_VARIABLE] = str(assets)
-        if renderer == "gpu":
-            gl.use_gpu(number)
-        name = gl.renderer_name()
-        from unpatch.sim.libero import import_libero
-
-        import_libero()
+        name = start_renderer(renderer, number, assets)
         gc.freeze()  # so that freeing a scene need not search all that was imported
         return name
 
@@ -80,7 +70,8 @@ class SimulatorHost:
             self._waiting = deque(self._sent(asked) for _, asked in self._waiting)
         for episode in new:
             self._flying[episode.key] = episode
-            self._resume(_Flight(episode, self._rollout(episode)), None)
+            steps = self._scenes.rollout(episode, self._flying.values())
+            self._resume(_Flight(episode, steps), None)
         deadline, answered = time.monotonic() + REPORT_EVERY_SECONDS, False
         while self._flying and not self._ended and time.monotonic() < deadline:
             if not self._waiting:
@@ -117,28 +108,3 @@ class SimulatorHost:
     def _end(self, result: Outcome | Crash) -> None:
         del self._flying[result.key]
         self._ended.append(result)
-
-    def _rollout(self, episode: Episode) -> Steps:
-        from unpatch.rollout.loop import rollout
-        from unpatch.sim.simulators import SIMULATORS
-
-        name = _simulator_name(episode)
-        if name not in self._simulators:
-            self._make_room()
-            self._simulators[name] = SIMULATORS[episode.loop.simulator](
-                episode.start.task, episode.loop.view
-            )
-            ctypes.CDLL(None).malloc_trim(0)  # else the gaps that old scenes leave pile up
-        simulator = self._simulators[name] = self._simulators.pop(name)
-        return (yield from rollout(episode, simulator))
-
-    def _make_room(self) -> None:
-        in_use = {_simulator_name(episode) for episode in self._flying.values()}
-        idle = [name for name in self._simulators if name not in in_use]
-        for name in idle[: max(0, len(self._simulators) + 1 - self._scenes_kept)]:
-            self._simulators.pop(name).close()
-        gc.collect()  # a scene is full of cycles, and holds hundreds of megabytes
-
-
-def _simulator_name(episode: Episode) -> Any:
-    return episode.loop.simulator, episode.start.task, episode.loop.view

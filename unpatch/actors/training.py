@@ -57,6 +57,11 @@ def pieces(state: Mapping[str, np.ndarray]) -> Iterator[list[str]]:
         yield names
 
 
+def in_saved_layout(state: Mapping[str, Any]) -> State:
+    """Lays a state out as a saved one is, so that a resumed run rounds as an unbroken one does."""
+    return {name: np.asarray(array, order="C") for name, array in state.items()}
+
+
 def copied(piece: Mapping[str, np.ndarray]) -> State:
     """Arrays that Ray delivers lie in its object store, and keep their place there."""
     return {name: np.array(array) for name, array in piece.items()}

@@ -1,7 +1,10 @@
 """Commands that start, plan and run an experiment."""
 
+import traceback
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from cyclopts import Parameter
 
 from unpatch.cli.app import app, load
 from unpatch.errors import UnpatchError
@@ -12,10 +15,13 @@ STAGES = {
     "fit": "Fit its defenses, with the patches and rollouts that they need, and stop.",
     "tune": "Run all that comes before evaluation, tuning included, and stop.",
 }
+InProcess = Annotated[
+    bool, Parameter(help="Do all work in this process, without Ray, so that a debugger works.")
+]
 
 
 @app.command(sort_key=0)
-def demo(*overrides: str, out: str = "runs/demo") -> None:
+def demo(*overrides: str, out: str = "runs/demo", in_process: InProcess = False) -> None:
     """Run the whole pipeline with the bundled policy. Needs no GPU.
 
     Args:
@@ -24,7 +30,7 @@ def demo(*overrides: str, out: str = "runs/demo") -> None:
     """
     from unpatch.config.loading import DEMO
 
-    run(DEMO, *overrides, out=out)
+    run(DEMO, *overrides, out=out, in_process=in_process)
 
 
 @app.command(sort_key=1)
@@ -66,7 +72,14 @@ def plan(config: Path, /, *overrides: str, out: str | None = None) -> None:
 
 
 @app.command(sort_key=3)
-def run(config: Path, /, *overrides: str, out: str, address: str | None = None) -> None:
+def run(
+    config: Path,
+    /,
+    *overrides: str,
+    out: str,
+    address: str | None = None,
+    in_process: InProcess = False,
+) -> None:
     """Run whatever a config needs. The same command resumes it.
 
     Args:
@@ -75,7 +88,7 @@ def run(config: Path, /, *overrides: str, out: str, address: str | None = None) 
         out: The run folder: a path, or s3://BUCKET/FOLDER.
         address: HOST:PORT of a Ray cluster's head. Without it, this machine alone is used.
     """
-    report = _run(config, overrides, out, "evaluate", address)
+    report = _run(config, overrides, out, "evaluate", address, in_process)
     from unpatch.report.terminal import show_report
 
     show_report(report)
@@ -83,7 +96,12 @@ def run(config: Path, /, *overrides: str, out: str, address: str | None = None) 
 
 
 def _run(
-    config: Path, overrides: tuple[str, ...], out: str, until: Any, address: str | None
+    config: Path,
+    overrides: tuple[str, ...],
+    out: str,
+    until: Any,
+    address: str | None,
+    in_process: bool,
 ) -> Any:
     checked = load(config, overrides)
     from unpatch.flows.opening import setups_for
@@ -91,12 +109,25 @@ def _run(
     setups = setups_for(checked, out)
     from unpatch.flows import pipeline
 
-    return pipeline.run(checked, setups, out, until, address)
+    try:
+        return pipeline.run(checked, setups, out, until, address, in_process)
+    except OSError:
+        if in_process:  # the user's code may have raised it, and `main` shows only its message
+            traceback.print_exc()
+        raise
 
 
 def _add_stage_command(stage: str, description: str) -> None:
-    def command(config: Path, /, *overrides: str, out: str, address: str | None = None) -> None:
-        print(*_run(config, overrides, out, stage, address).notes, f"Wrote {out}", sep="\n")
+    def command(
+        config: Path,
+        /,
+        *overrides: str,
+        out: str,
+        address: str | None = None,
+        in_process: InProcess = False,
+    ) -> None:
+        report = _run(config, overrides, out, stage, address, in_process)
+        print(*report.notes, f"Wrote {out}", sep="\n")
 
     app.command(command, name=stage, help=description, group="Single stages")
 

@@ -33,8 +33,18 @@ def plan(config: Config, setups: list[Setup], out: Where | None) -> list[Stage]:
 
 
 def run(
-    config: Config, setups: list[Setup], out: Where, until: Until, address: str | None
+    config: Config,
+    setups: list[Setup],
+    out: Where,
+    until: Until,
+    address: str | None,
+    in_process: bool = False,
 ) -> Report:
+    if in_process and address is not None:
+        raise UnpatchError(
+            "A run in this process uses no cluster. Give --in-process or --address "
+            "(`in_process` or `address` in Python), not both."
+        )
     if until not in get_args(Until):
         raise UnpatchError(f"until: '{until}' is not one of {', '.join(get_args(Until))}.")
     folder = RunFolder(out)
@@ -43,7 +53,7 @@ def run(
     if config.assets or not address:  # a cluster's nodes check their own
         find_assets(config.assets)
     with folder.writing():
-        with Runner(config, folder, address) as runner:
+        with Runner(config, folder, address, in_process) as runner:
             _begin(runner, setups)
             # A single stage leaves earlier results in sight until it has cells to replace them.
             if until == "evaluate" or "cells" not in folder.record:

@@ -1,4 +1,4 @@
-"""Does a session's work on Ray. Stages that do not depend on each other run side by side."""
+"""Does a session's work: on Ray with independent stages side by side, or in this process."""
 
 import contextlib
 import itertools
@@ -13,6 +13,7 @@ from unpatch.actors.cluster import ray_at
 from unpatch.actors.pool import Pool
 from unpatch.config import Config
 from unpatch.errors import UnpatchError
+from unpatch.flows.in_process import InProcessPool
 from unpatch.flows.progress import console, progress_bar
 from unpatch.flows.record import record_versions
 from unpatch.flows.session import Job, Session
@@ -29,13 +30,19 @@ MOST_AT_ONCE = 32
 
 
 class Runner(Session, contextlib.AbstractContextManager["Runner"]):
-    def __init__(self, config: Config, folder: RunFolder, address: str | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        address: str | None = None,
+        in_process: bool = False,
+    ) -> None:
         super().__init__(config, folder)
         for file in self.cache.tidy():
             console.print(f"{file} is damaged. It is set aside, and its episodes run again.")
         self.writer = EpisodeWriter(folder, self.cache)
-        self._address = address
-        self._pool: Pool | None = None
+        self._address, self._in_process = address, in_process
+        self._pool: Pool | InProcessPool | None = None
         self._failure: BaseException | None = None
         self._own = threading.local()
         self._told = -math.inf
@@ -52,10 +59,12 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
                 self._pool.join()
 
     @property
-    def pool(self) -> Pool:
-        """Ray starts when there is first something for it to do."""
+    def pool(self) -> Pool | InProcessPool:
+        """The pool starts when there is first something for it to do."""
         with self.turn_at("pool"):
             self._check()
+            if not self._pool and self._in_process:
+                self._pool = InProcessPool(self.config.assets, self.config.renderer)
             if not self._pool:
                 config, ray = self.config, ray_at(self._address, self.workers)
                 self._pool = Pool(
@@ -76,7 +85,7 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
             except BaseException as error:
                 raise self._stop(error) from None
 
-        if len(stages) < 2:
+        if len(stages) < 2 or self._in_process:
             return super().together(*stages)
         with ThreadPoolExecutor(MOST_AT_ONCE) as threads:
             return guarded(lambda: list(threads.map(guarded, stages)))  # type: ignore[arg-type,return-value]
@@ -146,10 +155,12 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
     @contextlib.contextmanager
     def _progress(self, stage: str, unit: str, total: int, done: int) -> Iterator[None]:
         record_versions(self)
+        outer = getattr(self._own, "show", None)  # of a stage that runs this one in its thread
         with progress_bar(stage, unit, total, done) as self._own.show:
             self._told = -math.inf
             self.reached(done)
             yield
+        self._own.show = outer
 
 
 def block_of(start_number: int, cells: int) -> int:
