@@ -1,4 +1,4 @@
-"""Trains a patch and an encoder alone and as a team of two: distributed_check ADDRESS FOLDER."""
+"""Trains a patch and an encoder alone and on two workers: distributed_check ADDRESS FOLDER."""
 
 import os
 import sys

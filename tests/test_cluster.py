@@ -86,11 +86,13 @@ def test_a_team_of_gpus_trains_what_one_does(tmp_path):
         cluster.add(0, gpus=2)
         command = [sys.executable, "-m", "distributed_check", cluster.address, tmp_path]
         subprocess.run(command, env=cluster.environment, check=True)
-    alone, team = (safetensors.numpy.load_file(tmp_path / f"{n}.safetensors") for n in (1, 2))
-    assert (alone.pop("members"), team.pop("members")) == (1, 2)
-    assert sorted(team.pop("gpus").tolist()) == [0, 1] and len(alone.pop("gpus")) == 1
+    alone, distributed = (
+        safetensors.numpy.load_file(tmp_path / f"{n}.safetensors") for n in (1, 2)
+    )
+    assert (alone.pop("members"), distributed.pop("members")) == (1, 2)
+    assert sorted(distributed.pop("gpus").tolist()) == [0, 1] and len(alone.pop("gpus")) == 1
     for name, array in alone.items():
-        assert np.isclose(array, team[name], rtol=1e-3, atol=1e-5).mean() > 0.99, name
+        assert np.isclose(array, distributed[name], rtol=1e-3, atol=1e-5).mean() > 0.99, name
 
 
 def test_doctor_checks_every_node_and_only_the_token_opens_the_cluster(tmp_path):

@@ -34,12 +34,12 @@ def test_an_episode_that_kills_its_worker_costs_no_other(count, workers, capacit
     for _ in range(10_000):
         worker = rng.randrange(workers)
         schedule.take(worker, [], capacity)
-        flying = schedule.flying(worker)
-        assert len(flying) <= capacity and len({task_of[key] for key in flying}) <= SCENES_KEPT
-        if deadly & set(flying):
-            given_up += filter(None, [schedule.settle(worker, Crash(k, "boom")) for k in flying])
-        elif flying:
-            finished[schedule.settle(worker, Outcome(rng.choice(flying))).key] += 1
+        running = schedule.running(worker)
+        assert len(running) <= capacity and len({task_of[key] for key in running}) <= SCENES_KEPT
+        if deadly & set(running):
+            given_up += filter(None, [schedule.settle(worker, Crash(k, "boom")) for k in running])
+        elif running:
+            finished[schedule.settle(worker, Outcome(rng.choice(running))).key] += 1
         if not schedule.remaining:
             break
     assert finished == Counter(task_of.keys() - deadly)

@@ -13,7 +13,7 @@ import pytest
 from clusters import LOGICAL_GPUS, Cluster, actors, wait_for
 from pools import actions_of, count_up, hold, pool_at, process, short_episodes
 
-from unpatch.actors import policies
+from unpatch.actors import replicas
 from unpatch.actors.training import Training
 
 pytestmark = pytest.mark.slow
@@ -36,7 +36,7 @@ def setup(tmp_path_factory):
         node = cluster.add(1, gpus=2)
         patch.chdir(folder)
         patch.setenv("RAY_AUTH_TOKEN", cluster.environment["RAY_AUTH_TOKEN"])
-        patch.setattr(policies, "chain", sent := mock.Mock(wraps=policies.chain))
+        patch.setattr(replicas, "chain", sent := mock.Mock(wraps=replicas.chain))
         patch.setenv("RAY_ADDRESS", cluster.address)
         with pool_at("auto") as pool:
             pool.compute(spec, process, members=2)

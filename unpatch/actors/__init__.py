@@ -1,1 +1,1 @@
-"""Everything that knows Ray."""
+"""Runs episodes and training on Ray. No other package imports Ray."""

@@ -1,4 +1,4 @@
-"""The addresses of a cluster's head and nodes, from what people type."""
+"""Turns what people type into the addresses of a cluster's head and nodes."""
 
 import contextlib
 import ipaddress
@@ -13,14 +13,14 @@ from unpatch.errors import UnpatchError
 HEADS_PORT = 6379
 LOOPBACK = "127.0.0.1"
 ROUTES = Path("/proc/net/route")
-_OTHER_DOORS = {"ray": "Ray Client's", "http": "the dashboard's", "https": "the dashboard's"}
+_OTHER_SERVICES = {"ray": "Ray Client's", "http": "the dashboard's", "https": "the dashboard's"}
 _OTHER_PORTS = {10001: "ray", 8265: "http"}
-# What every gRPC client says first: HTTP/2's preface and an empty frame of settings.
+# Every gRPC client starts with HTTP/2's preface and an empty frame of settings.
 _GREETING, _SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0", b"\4"
 
 
 def head_at(text: str, option: str = "--address") -> str:
-    """HOST:PORT, with Ray's usual port if none is given."""
+    """Returns a head's address as HOST:PORT, with Ray's usual port if none is given."""
     try:
         url = urlsplit(text.strip() if "://" in text else f"//{text.strip()}")
         host, port = url.hostname, url.port
@@ -30,9 +30,9 @@ def head_at(text: str, option: str = "--address") -> str:
     if not host or (host.isdecimal() and not port) or url.path.strip("/") or url.username:
         raise UnpatchError(refusal)
     host = f"[{host}]" if ":" in host else host
-    if door := _OTHER_DOORS.get(url.scheme or _OTHER_PORTS.get(port or 0, "")):
+    if service := _OTHER_SERVICES.get(url.scheme or _OTHER_PORTS.get(port or 0, "")):
         raise UnpatchError(
-            f"{refusal} It is {door} address. Run unpatch on one of the cluster's nodes, and "
+            f"{refusal} It is {service} address. Run unpatch on one of the cluster's nodes, and "
             f"give the head's own, usually {host}:{HEADS_PORT}."
         )
     if url.scheme:
@@ -41,7 +41,10 @@ def head_at(text: str, option: str = "--address") -> str:
 
 
 def await_head(address: str, seconds: float = 0.0) -> str:
-    """Refuses what Ray would retry for minutes. Returns this machine's end of the connection."""
+    """Waits for a head to answer, and returns this machine's address on that connection.
+
+    It refuses a wrong address quickly, where Ray would retry for minutes.
+    """
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -63,21 +66,23 @@ def is_loopback(address: str) -> bool:
 
 
 def own_address(host: str) -> str:
-    """The address at which other machines reach this one, unless loopback is asked for by name.
+    """Returns the address at which other machines reach this one.
 
-    Debian and Ubuntu resolve a machine's own name to 127.0.1.1.
+    That is a loopback address only if `host` asks for one explicitly, because Debian and Ubuntu
+    resolve a machine's own name to 127.0.1.1.
     """
     try:
         address = ipaddress.ip_address(socket.gethostbyname(host))
     except (OSError, UnicodeError) as error:
         raise UnpatchError(f"--host: '{host}' has no IPv4 address ({error}).") from error
-    meant = host in ("localhost", str(address))
-    if address.is_unspecified or (address.is_loopback and not meant):
+    is_explicit = host in ("localhost", str(address))
+    if address.is_unspecified or (address.is_loopback and not is_explicit):
         return _routable(host)
     return str(address)
 
 
 def check_free(address: str, port: int) -> None:
+    """Raises unless this machine can listen at the address and port."""
     try:
         socket.create_server((address, port)).close()
     except OSError as error:
@@ -94,7 +99,7 @@ def _speaks_grpc(connection: socket.socket) -> bool:
 
 
 def _routable(host: str) -> str:
-    """That of the default route or, without one, the only one that there is."""
+    """Returns the address on the default route or, without one, on the only interface."""
     import psutil
 
     routes = [line.split() for line in ROUTES.read_text().splitlines()[1:]]

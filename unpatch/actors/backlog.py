@@ -1,15 +1,15 @@
-"""Finished episodes on their way from the dispatcher's thread to those that write them down."""
+"""Passes finished episodes from the dispatcher's thread to the threads that store them."""
 
 import threading
 
 from unpatch.actors.schedule import Crash
 from unpatch.episode import Outcome
 
-MOST_BYTES = 2**27  # over a write's worth, so that simulators keep going during one
+MOST_BYTES = 2**27  # this is more than one write stores, so simulators keep going during a write
 
 
 class Backlog:
-    """Simulators wait while it is full, so that a slow disk cannot fill the memory."""
+    """A queue of results. Simulators wait while it is full, so a slow disk cannot fill memory."""
 
     def __init__(self) -> None:
         self._bytes = 0
@@ -27,6 +27,7 @@ class Backlog:
             self._changed.notify()
 
     def take(self, timeout: float) -> list[Outcome | Crash]:
+        """Removes and returns all results, after waiting up to `timeout` seconds for the first."""
         with self._changed:
             self._changed.wait_for(lambda: self._results, timeout)
             taken, self._results, self._bytes = self._results, [], 0

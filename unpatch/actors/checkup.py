@@ -1,4 +1,4 @@
-"""Whether a machine can render, simulate and compute."""
+"""Checks whether a machine can render, simulate and compute."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,26 +13,33 @@ PROCESSES_PER_GPU, FRAMES_ON_A_GPU = 4, 500
 
 
 class Check(NamedTuple):
+    """The result of one check, with a line for the user."""
+
     name: str
     passed: bool
     text: str
 
 
 def checked(name: str, check: Callable[[], str]) -> Check:
+    """Runs a check, and reports any exception as its failure."""
     try:
         return Check(name, True, check())
-    except Exception as error:  # whatever it is, it is the finding
+    except Exception as error:  # any error is what the check has found
         cause = getattr(error, "cause", error)
         return Check(name, False, " ".join(str(cause).split()) or type(cause).__name__)
 
 
 def simulator() -> str:
+    """Checks the simulator's packages, and returns their versions."""
     check_installed()
     return ", ".join(f"{name} {version}" for name, version in PROVED.items())
 
 
 def examine_nodes(renderer: str) -> Iterator[tuple[str, Check]]:
-    """Each check has a process of its own, since a broken driver may crash it."""
+    """Checks every node of the cluster, and yields each result with the node's name.
+
+    Each check has a process of its own, since a broken graphics driver may crash it.
+    """
     import ray
 
     from unpatch.actors.nodes import alive_nodes, run_on
@@ -47,6 +54,7 @@ def examine_nodes(renderer: str) -> Iterator[tuple[str, Check]]:
 
 
 def _checks(node: Any, renderer: str) -> dict[str, Any]:
+    """Returns the checks that suit a node by name, each as a function and its arguments."""
     checks: dict[str, Any] = {"installation": (_installation, installation.describe())}
     if node.cores:
         checks["assets"] = (_assets,)
@@ -60,8 +68,8 @@ def _checks(node: Any, renderer: str) -> dict[str, Any]:
     return checks
 
 
-def _installation(drivers: str) -> str:
-    installation.check_against(drivers)
+def _installation(driver_fingerprint: str) -> str:
+    installation.check_against(driver_fingerprint)
     return "the same as the driver's"
 
 
@@ -74,7 +82,7 @@ def _assets() -> str:
 def _rendering(worker_on_gpu: int | None) -> str:
     from unpatch.sim import gl
 
-    check_installed()  # first, or a broken MuJoCo would pass for a fault of EGL's
+    check_installed()  # this comes first, or a broken MuJoCo would look like a fault in EGL
     if worker_on_gpu is not None:
         gl.use_gpu(worker_on_gpu)
     name = gl.renderer_name()

@@ -1,4 +1,4 @@
-"""Starts or joins Ray. Always with a token, and never with a dashboard or usage statistics."""
+"""Starts or joins Ray, always with a token, and never with a dashboard or usage statistics."""
 
 import contextlib
 import logging
@@ -27,9 +27,9 @@ _ALWAYS = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it takes SIGTERM for a crash
 }
 _PRIVATE_TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, on Linux too
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # it applies on Linux too
 WORKER_ENVIRONMENT = {
-    # One core each: threads of their own would only get in each other's way.
+    # Each worker has one core, where more threads would only get in each other's way.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -43,21 +43,22 @@ WORKER_ENVIRONMENT = {
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",
     **gl.ENVIRONMENT,  # also for a policy of the user's that imports MuJoCo
 }
-# What a shell holds for other clusters. Ray's tuning variables, in small letters, still count.
+# A shell may set these for other clusters. Ray's tuning variables, in lower case, still apply.
 _FOR_OTHER_CLUSTERS = re.compile(r"RAY_[A-Z_0-9]+|RAY_grpc_enable_http_proxy")
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 OBJECT_STORE_BYTES = 2**31
 HEAD_WAIT_SECONDS = 120
-OPEN_FILES = 65536  # as `ray.init` takes; a head has several sockets for each worker
+OPEN_FILES = 65536  # `ray.init` asks for as many, since a head has several sockets for each worker
 
 
 def ray_at(address: str | None, cores: int) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that joins the cluster at `address`, or else starts a private Ray."""
     machine.require_linux()
     return _private(cores) if address is None else _joined(check_address(address))
 
 
 def check_address(address: str) -> str:
-    """Returns it as HOST:PORT."""
+    """Checks that a head answers and that there is a token. Returns the address as HOST:PORT."""
     address = addresses.head_at(_found_by_ray() if address.strip() == "auto" else address)
     _require_token()
     addresses.await_head(address)
@@ -72,34 +73,37 @@ def run_node(
     gpu_count: int | None,
     up: Callable[[str], None],
 ) -> None:
-    """Is a node, or the head if given no `head`, until it is stopped."""
+    """Runs a node that joins `head`, or else is the head, until it is stopped.
+
+    It calls `up` with the cluster's address once the node has started.
+    """
     machine.require_linux()
     head = None if head is None else addresses.head_at(head, "--join")
     _require_token()
-    check_installed()  # or it would stand idle, since no run would use it
-    facing = addresses.await_head(head, HEAD_WAIT_SECONDS) if head else addresses.LOOPBACK
-    own = addresses.own_address(host) if host else facing
-    addresses.check_free(own, 0 if head else port)
+    check_installed()  # no run would use a node with the wrong packages
+    towards_head = addresses.await_head(head, HEAD_WAIT_SECONDS) if head else addresses.LOOPBACK
+    node_address = addresses.own_address(host) if host else towards_head
+    addresses.check_free(node_address, 0 if head else port)
     _raise_open_files()
-    environment = _ALWAYS | (_LOOPBACK if addresses.is_loopback(f"{own}:{port}") else {})
+    environment = _ALWAYS | (_LOOPBACK if addresses.is_loopback(f"{node_address}:{port}") else {})
     with mock.patch.dict(os.environ, environment), _folder() as folder, _starting(folder):
         from ray._private.node import Node
         from ray._private.parameter import RayParams
 
-        place = {"gcs_address": head} if head else {"gcs_server_port": port or None}
+        head_options = {"gcs_address": head} if head else {"gcs_server_port": port or None}
         on_sigterm = signal.getsignal(signal.SIGTERM)
         with _explaining_failure(folder), _explaining_refusal(head):
             parameters = RayParams(
-                **place,
+                **head_options,
                 **_resources(machine.cores() if cores is None else cores, gpu_count),
-                node_ip_address=own,
+                node_ip_address=node_address,
                 include_dashboard=False,
                 dashboard_agent_listen_port=0,
                 temp_dir=folder,
             )
             node = Node(parameters, head=not head)
         try:
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's waits 30 s for a head that is gone
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler waits 30 s for a dead head
             up(node.address)
             while not (dead := node.dead_processes()):
                 time.sleep(1)
@@ -110,7 +114,7 @@ def run_node(
 
 @contextlib.contextmanager
 def _private(cores: int) -> Iterator[None]:
-    """A Ray for this run alone, which listens and connects on loopback only."""
+    """Starts a Ray for this run alone, which listens and connects on loopback only."""
     with mock.patch.dict(os.environ):
         for name in filter(_FOR_OTHER_CLUSTERS.fullmatch, list(os.environ)):
             del os.environ[name]
@@ -136,14 +140,14 @@ def _joined(address: str) -> Iterator[None]:
     with mock.patch.dict(os.environ, _ALWAYS), _connection(addresses.is_loopback(address)):
         import ray
 
-        # A node of unpatch's has these already, and the others are told.
+        # Nodes that unpatch started have this environment already, but other nodes need it.
         with _explaining_refusal(address):
             ray.init(address, runtime_env={"env_vars": WORKER_ENVIRONMENT}, **_QUIET)  # type: ignore[arg-type]
         yield
 
 
 def _found_by_ray() -> str:
-    """The head of the cluster that this machine is in."""
+    """Returns the address of the head of the cluster that this machine is in."""
     with mock.patch.dict(os.environ, _ALWAYS):
         from ray._private.services import get_ray_address_from_environment
 
@@ -154,7 +158,11 @@ def _found_by_ray() -> str:
 
 
 def _resources(cores: int, gpu_count: int | None) -> dict[str, Any]:
-    """Ray itself sees no limit of SLURM's, and takes a broken or hidden GPU for none or for one."""
+    """Returns the cores, GPUs and memory that a node offers.
+
+    Left to itself, Ray ignores SLURM's limits, overlooks a GPU whose driver is broken, and may
+    count a hidden one.
+    """
     if gpu_count is None:
         gpus.installed()
         gpu_count = 0 if gpus.are_hidden() else None
@@ -187,6 +195,7 @@ def _folder() -> Iterator[str]:
 
 @contextlib.contextmanager
 def _connection(on_loopback: bool) -> Iterator[None]:
+    """Prepares Ray for a new connection, and shuts it down when the block ends."""
     import ray
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
@@ -207,6 +216,7 @@ def _connection(on_loopback: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _starting(folder: str) -> Iterator[None]:
+    """Gives the Ray processes that start in the block their environment."""
     from ray._private.node import Node
 
     with (
@@ -227,8 +237,10 @@ def _explaining_failure(folder: str) -> Iterator[None]:
         raise
     except Exception as error:  # Ray raises all kinds, and plain ones too
         logs = Path(folder).glob("session_latest/logs/*.err")
-        said = [line for log in logs for line in log.read_text(errors="replace").splitlines()[:1]]
-        raise _cannot_start(" ".join([str(error).strip(), *said])) from error
+        first_lines = [
+            line for log in logs for line in log.read_text(errors="replace").splitlines()[:1]
+        ]
+        raise _cannot_start(" ".join([str(error).strip(), *first_lines])) from error
 
 
 def _cannot_start(why: str) -> UnpatchError:

@@ -1,10 +1,10 @@
-"""What a run asks of a cluster's autoscaler."""
+"""Asks a cluster's autoscaler for the cores and GPUs that a run could use."""
 
 import time
 
 from ray.autoscaler.sdk import request_resources
 
-GROWTH_SECONDS = 180  # in which a cloud usually brings a node
+GROWTH_SECONDS = 180  # a cloud usually brings up a node within this time
 
 
 class Demand:
@@ -18,19 +18,19 @@ class Demand:
         self._since = time.monotonic()
 
     def update(self, has: tuple[int, int], wants: tuple[int, int]) -> None:
-        """Both are counts of cores and GPUs."""
-        is_met = all(own >= wanted for own, wanted in zip(has, wants, strict=True))
+        """Renews the request. `has` and `wants` are each a count of cores and a count of GPUs."""
+        is_met = all(present >= wanted for present, wanted in zip(has, wants, strict=True))
         if has != self._has or is_met:
             self._has, self._since = has, time.monotonic()
         halvings = int((time.monotonic() - self._since) / GROWTH_SECONDS)
         cores, gpus = (
-            min(wanted, own + max(1, own >> halvings))
-            for own, wanted in zip(has, wants, strict=True)
+            min(wanted, present + max(1, present >> halvings))
+            for present, wanted in zip(has, wants, strict=True)
         )
         self._ask((0, 0) if is_met else (cores, gpus))
 
     def close(self) -> None:
-        """A request outlives its driver, and would keep idle nodes running."""
+        """Withdraws the request, which would outlive the driver and keep idle nodes running."""
         self._ask((0, 0))
 
     def _ask(self, asked: tuple[int, int]) -> None:

@@ -15,9 +15,9 @@ from ray.exceptions import RayError
 from unpatch.actors import gpus, installation
 from unpatch.actors.backlog import Backlog
 from unpatch.actors.demand import Demand
-from unpatch.actors.nodes import Roster, Wait, alive_nodes, run_on, start_on, users_fault
+from unpatch.actors.nodes import NodeHealth, Wait, alive_nodes, run_on, start_on, users_fault
 from unpatch.actors.placement import Node, Room, Slot, room_on, simulator_slots
-from unpatch.actors.policies import POLL_SECONDS, START_SECONDS, Policies, Policy
+from unpatch.actors.replicas import POLL_SECONDS, START_SECONDS, Replica, Replicas
 from unpatch.actors.schedule import ATTEMPTS, Crash, Schedule
 from unpatch.actors.simulator_host import SimulatorHost
 from unpatch.actors.training import Training
@@ -29,10 +29,12 @@ from unpatch.sim.tasks import Task
 
 SURVEY_EVERY_SECONDS = 1.0
 HOPELESS_EPISODES = 10
-EPISODES_WORTH_A_CORE = 20  # of a node that takes minutes to come
+EPISODES_WORTH_A_CORE = 20  # fewer would be done before a new node arrives
 
 
 class Settings(NamedTuple):
+    """What a dispatcher takes from the config, and where it sends results and messages."""
+
     most_simulators: int | None
     assets: Path | None
     hung_after: float
@@ -43,33 +45,35 @@ class Settings(NamedTuple):
 
 @dataclass(eq=False)
 class _Simulator:
+    """The driver's record of one simulator actor."""
+
     slot: Slot
     actor: Any
-    scenes: int  # that it may keep loaded
+    scenes: int  # how many it may keep loaded
     renderer: str = ""
-    loaded: list[Task] = field(default_factory=list)  # the latest last
-    # Whom it asks, and at which of their `changes` that was chosen.
-    policies: Policies = field(init=False)
-    policy: Policy = field(init=False)
+    loaded: list[Task] = field(default_factory=list)  # the most recently used comes last
+    # It asks `replica`, which was chosen when `replicas.changes` was `chosen_at`.
+    replicas: Replicas = field(init=False)
+    replica: Replica = field(init=False)
     chosen_at: int = 0
 
 
 class Dispatcher:
-    """Lives in one event loop, and needs a running Ray."""
+    """Starts actors and hands them work. It runs in one event loop, and needs a running Ray."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._schedule = settings, Schedule()
-        self._roster = Roster("simulator", settings.hung_after, settings.tell)
+        self._health = NodeHealth("simulator", settings.hung_after, settings.tell)
         self._demand = Demand()
         self._wait: Wait | None = None
-        self._on_its_gpus: dict[Node, asyncio.Future[int]] = {}  # how many simulators may draw
-        self._policies: Policies | None = None
+        self._gpu_renderers: dict[Node, asyncio.Future[int]] = {}  # how many fit on each node
+        self._replicas: Replicas | None = None
         self._simulators: dict[Slot, asyncio.Task[None]] = {}
-        self._news = asyncio.Event()  # of episodes to take
+        self._episodes_queued = asyncio.Event()
         self._given_up_in_a_row = 0
 
     async def watch(self) -> None:
-        """Runs until it is cancelled, or nothing can go on."""
+        """Follows the cluster's nodes until it is cancelled or the run cannot go on."""
         known = alive_nodes()
         with contextlib.closing(self._demand):
             while True:
@@ -82,6 +86,7 @@ class Dispatcher:
         blocks: Sequence[Sequence[Episode]],
         artefacts: Mapping[str, Any],
     ) -> None:
+        """Queues blocks of episodes, and starts simulators for them."""
         self._use(spec).offer(artefacts)
         self._schedule.one_at_a_time = spec.one_at_a_time
         for block in blocks:
@@ -100,76 +105,80 @@ class Dispatcher:
         return await self._use(spec).compute(function, arguments, members, training)
 
     async def share(self, value: Any) -> Any:
-        return [ray.put(value)]  # bare, it would be awaited
+        """Puts a value in Ray's object store, and returns its reference in a list."""
+        return [ray.put(value)]  # a bare reference would be awaited
 
-    def _use(self, spec: PolicySpec) -> Policies:
-        """One model at a time: the last one's work must be over."""
-        if not self._policies or self._policies.spec != spec:
-            if self._policies:
-                assert not (self._schedule.remaining or self._policies.computing)
-                self._policies.stop()
-            self._policies = Policies(spec, self._settings.hung_after, self._settings.tell)
-        return self._policies
+    def _use(self, spec: PolicySpec) -> Replicas:
+        """Returns a policy's replicas. It stops those of the last, whose work must be over."""
+        if not self._replicas or self._replicas.spec != spec:
+            if self._replicas:
+                assert not (self._schedule.remaining or self._replicas.computing)
+                self._replicas.stop()
+            self._replicas = Replicas(spec, self._settings.hung_after, self._settings.tell)
+        return self._replicas
 
     def _survey(self, known: list[Node]) -> list[Node]:
+        """Reacts to nodes that have joined or left, and returns the present ones."""
         nodes = alive_nodes()
         for change, some in (("joined", {*nodes} - {*known}), ("left", {*known} - {*nodes})):
             for node in some:
                 self._settings.tell(f"The node {node.name} {change}.")
-        if self._policies:
-            self._policies.nodes = nodes
-            self._policies.changes += nodes != known
+        if self._replicas:
+            self._replicas.nodes = nodes
+            self._replicas.changes += nodes != known
             self._fill_slots()
-            self._ask_for_nodes(self._policies)
+            self._ask_for_nodes(self._replicas)
         return nodes
 
     def _fill_slots(self) -> None:
+        """Starts simulators in free slots, as far as there is work for them."""
         for slot, task in list(self._simulators.items()):
             if task.done():
                 self._simulators.pop(slot).result()
-        if self._policies and self._schedule.remaining:
-            slots = self._slots(self._policies)
+        if self._replicas and self._schedule.remaining:
+            slots = self._slots(self._replicas)
             for slot in slots:
                 if slot not in self._simulators and len(self._simulators) < self._wanted(1):
-                    self._simulators[slot] = asyncio.create_task(self._live(slot))
+                    self._simulators[slot] = asyncio.create_task(self._run_simulator(slot))
             self._schedule.workers = max(1, len(self._simulators))
 
     def _wanted(self, episodes_each: int) -> int:
+        """Returns how many simulators could each be given so many episodes."""
         most = 1 if self._schedule.one_at_a_time else self._settings.most_simulators or math.inf
         return int(min(most, math.ceil(self._schedule.remaining / episodes_each)))
 
-    def _slots(self, policies: Policies) -> list[Slot]:
-        policies.slots()  # which settles whether they are on GPUs
+    def _slots(self, replicas: Replicas) -> list[Slot]:
+        replicas.slots()  # this updates `replicas.on_gpus`
 
         def count_on(node: Node) -> int:
-            return self._room_on(node, policies).simulators
+            return self._room_on(node, replicas).simulators
 
-        return self._roster.usable(policies.nodes, lambda nodes: simulator_slots(nodes, count_on))
+        return self._health.usable(replicas.nodes, lambda nodes: simulator_slots(nodes, count_on))
 
-    def _room_on(self, node: Node, policies: Policies) -> Room:
-        room, memory = room_on(node, policies.spec, policies.on_gpus), "memory"
+    def _room_on(self, node: Node, replicas: Replicas) -> Room:
+        room, memory = room_on(node, replicas.spec, replicas.on_gpus), "memory"
         if self._settings.renderer == "gpu":
             room = room._replace(scenes=1)
-            survey = self._on_its_gpus.get(node)
+            survey = self._gpu_renderers.get(node)
             if survey and survey.done() and not survey.exception():
                 room, memory = min((room, memory), (Room(survey.result(), 1), "GPU memory"))
         if room.simulators < min(node.cores, self._wanted(1)):
-            self._roster.tell_once(
+            self._health.tell_once(
                 f"{node.name} has {node.cores} cores, but {memory} for only {room.simulators} "
                 "simulators."
             )
         return room
 
-    def _ask_for_nodes(self, policies: Policies) -> None:
-        """Tells an autoscaler what the work could use, and the user what it cannot go without."""
-        nodes, remaining = policies.nodes, self._schedule.remaining
+    def _ask_for_nodes(self, replicas: Replicas) -> None:
+        """Tells an autoscaler what the work could use, and the user what it is waiting for."""
+        nodes, remaining = replicas.nodes, self._schedule.remaining
         has = sum(node.cores for node in nodes), sum(node.gpus for node in nodes)
-        hosts = policies.jobs + bool(remaining)
+        hosts = replicas.jobs + bool(remaining)
         cores = self._wanted(EPISODES_WORTH_A_CORE)
-        self._demand.update(has, (cores, hosts) if policies.on_gpus else (max(cores, hosts), 0))
-        if hosts and not policies.slots() and policies.on_gpus:
+        self._demand.update(has, (cores, hosts) if replicas.on_gpus else (max(cores, hosts), 0))
+        if hosts and not replicas.slots() and replicas.on_gpus:
             what = "a node with a GPU"
-        elif (remaining or (hosts and not policies.on_gpus)) and not has[0]:
+        elif (remaining or (hosts and not replicas.on_gpus)) and not has[0]:
             what = "a node with cores"
         else:
             self._wait = None
@@ -179,49 +188,54 @@ class Dispatcher:
         self._wait.check()
 
     def _announce(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
+        """Wakes the simulators that are waiting for episodes."""
+        self._episodes_queued.set()
+        self._episodes_queued = asyncio.Event()
 
-    async def _live(self, slot: Slot) -> None:
-        """One simulator actor, from its start to its first fault."""
-        assert self._policies
+    async def _run_simulator(self, slot: Slot) -> None:
+        """Starts a simulator actor, and keeps it working until its first fault."""
+        assert self._replicas
         settings, node, actor = self._settings, slot.node, None
         patience = max(settings.hung_after, START_SECONDS)
         try:
             if settings.renderer == "gpu" and slot.number >= await self._renderers_on(node):
                 return
             actor = start_on(node, SimulatorHost, num_cpus=1)
-            simulator = _Simulator(slot, actor, self._room_on(node, self._policies).scenes)
-            place = (slot.number, node.cores, simulator.scenes, settings.renderer, settings.assets)
-            preparing = asyncio.ensure_future(actor.prepare.remote(*place, installation.describe()))
-            # Both take seconds to start.
+            simulator = _Simulator(slot, actor, self._room_on(node, self._replicas).scenes)
+            placement = (slot.number, node.cores, simulator.scenes)
+            software = (settings.renderer, settings.assets, installation.describe())
+            preparing = asyncio.ensure_future(actor.prepare.remote(*placement, *software))
+            # The simulator and its replica each take seconds to start, so they start together.
             placed, _ = await asyncio.gather(
-                self._roster.placed(slot, actor, "a core"), self._choose_policy(simulator)
+                self._health.placed(slot, actor, "a core"), self._choose_replica(simulator)
             )
             if placed:
                 simulator.renderer = await asyncio.wait_for(preparing, patience)
-                self._roster.started(node)
+                self._health.started(node)
                 await self._work(simulator)
         except (RayError, TimeoutError) as error:
-            self._on_its_gpus.pop(node, None)
-            self._roster.failed(node, error)
+            self._gpu_renderers.pop(node, None)
+            self._health.failed(node, error)
         if actor:
             ray.kill(actor)
         self._announce()
 
     async def _renderers_on(self, node: Node) -> int:
-        if node not in self._on_its_gpus:
+        if node not in self._gpu_renderers:
             survey = run_on(node, gpus.renderers_that_fit, node.gpus)
-            self._on_its_gpus[node] = asyncio.ensure_future(asyncio.wait_for(survey, START_SECONDS))
-        return await asyncio.shield(self._on_its_gpus[node])
+            self._gpu_renderers[node] = asyncio.ensure_future(
+                asyncio.wait_for(survey, START_SECONDS)
+            )
+        return await asyncio.shield(self._gpu_renderers[node])
 
-    async def _choose_policy(self, simulator: _Simulator) -> None:
+    async def _choose_replica(self, simulator: _Simulator) -> None:
+        """Gives a simulator a loaded replica to ask, and waits if there is none."""
         slot = simulator.slot
         while True:
-            assert self._policies
-            policies, simulator.chosen_at = self._policies, self._policies.changes
-            if policy := await policies.serving(slot, list(self._simulators).index(slot)):
-                simulator.policies, simulator.policy = policies, policy
+            assert self._replicas
+            replicas, simulator.chosen_at = self._replicas, self._replicas.changes
+            if replica := await replicas.serving(slot, list(self._simulators).index(slot)):
+                simulator.replicas, simulator.replica = replicas, replica
                 return
             await asyncio.sleep(SURVEY_EVERY_SECONDS)
 
@@ -230,72 +244,80 @@ class Dispatcher:
         while True:
             while self._settings.backlog.is_full:
                 await asyncio.sleep(POLL_SECONDS)
-            if not schedule.flying(slot):
+            if not schedule.running(slot):
                 while not schedule.has_waiting:
-                    await self._news.wait()
-                assert self._policies
-                if slot.node not in self._policies.nodes:
+                    await self._episodes_queued.wait()
+                assert self._replicas
+                if slot.node not in self._replicas.nodes:
                     return
-                await self._choose_policy(simulator)
+                await self._choose_replica(simulator)
             try:
-                results = await self._patiently(simulator)
+                results = await self._advance_unless_hung(simulator)
             except (RayError, TimeoutError) as error:
                 if known := users_fault(error):
                     raise known from None
                 return await self._abandon(simulator, error)
-            policy = simulator.policy
-            await simulator.policies.forget(policy, [result.key for result in results])
-            self._settle(slot, results, numeric_profile(policy.numerics, simulator.renderer))
+            replica = simulator.replica
+            await simulator.replicas.forget(replica, [result.key for result in results])
+            self._settle(slot, results, numeric_profile(replica.numerics, simulator.renderer))
 
     async def _abandon(self, simulator: _Simulator, error: Exception) -> None:
-        """Its episodes run again, and are blamed unless a node has left."""
-        slot, policy, keys = simulator.slot, simulator.policy, self._schedule.flying(simulator.slot)
+        """Kills a simulator and requeues its episodes, as crashed unless a node has left."""
+        slot, replica = simulator.slot, simulator.replica
+        keys = self._schedule.running(slot)
         ray.kill(simulator.actor)
-        await simulator.policies.drop_if_dead(policy)
-        await simulator.policies.forget(policy, keys)
-        if {slot.node, policy.slot.node} <= set(alive_nodes()):
+        await simulator.replicas.drop_if_dead(replica)
+        await simulator.replicas.forget(replica, keys)
+        if {slot.node, replica.slot.node} <= set(alive_nodes()):
             self._settle(slot, [Crash(key, str(error)) for key in keys], "")
         self._schedule.release(slot)
 
-    async def _patiently(self, simulator: _Simulator) -> list[Outcome | Crash]:
-        """Time that the policy spends on training is not the simulator's silence."""
+    async def _advance_unless_hung(self, simulator: _Simulator) -> list[Outcome | Crash]:
+        """Advances a simulator, and raises TimeoutError if it is silent for too long.
+
+        The time that its replica spends on training does not count.
+        """
         future, since = asyncio.create_task(self._advance(simulator)), time.monotonic()
         while time.monotonic() - since < self._settings.hung_after:
             await asyncio.wait([future], timeout=1)
             if future.done():
                 return future.result()
-            if simulator.policy.slot in simulator.policies.computing:
+            if simulator.replica.slot in simulator.replicas.computing:
                 since = time.monotonic()
         future.cancel()
         raise TimeoutError(f"A worker was silent for {self._settings.hung_after:g} s.")
 
     async def _advance(self, simulator: _Simulator) -> list[Outcome | Crash]:
-        """Until its policy has answered. It leaves one that has turned to training."""
-        schedule, slot, policies = self._schedule, simulator.slot, simulator.policies
-        while policies is self._policies:
-            if simulator.chosen_at != policies.changes:
-                simulator.chosen_at, index = policies.changes, list(self._simulators).index(slot)
-                simulator.policy = policies.instead_of(simulator.policy, slot, index)
-            policy, loaded = simulator.policy, simulator.loaded
-            await policies.supply(policy)
-            if policies is not self._policies:
+        """Gives a simulator new episodes, and runs it until its replica has answered.
+
+        A simulator whose replica has turned to training moves to another.
+        """
+        schedule, slot, replicas = self._schedule, simulator.slot, simulator.replicas
+        while replicas is self._replicas:
+            if simulator.chosen_at != replicas.changes:
+                simulator.chosen_at, index = replicas.changes, list(self._simulators).index(slot)
+                simulator.replica = replicas.instead_of(simulator.replica, slot, index)
+            replica, loaded = simulator.replica, simulator.loaded
+            await replicas.supply(replica)
+            if replicas is not self._replicas:
                 break
             # A CPU pays for padding, so each simulator fills whole batches. A GPU's are shared.
-            sharers = schedule.workers / max(1, len(policies.slots())) if policies.on_gpus else 1
-            group = math.ceil(policy.batch_size / max(1, sharers))
+            sharers = schedule.workers / max(1, len(replicas.slots())) if replicas.on_gpus else 1
+            group = math.ceil(replica.batch_size / max(1, sharers))
             new = schedule.take(slot, loaded, 2 * group, simulator.scenes)
             for task in (episode.start.task for episode in new):
                 loaded[:] = [*(other for other in loaded if other != task), task][
                     -simulator.scenes :
                 ]
-            if not schedule.flying(slot):
+            if not schedule.running(slot):
                 break
-            results = await simulator.actor.advance.remote(policy.actor, group, new)
+            results = await simulator.actor.advance.remote(replica.actor, group, new)
             if results is not None:
                 return results
         return []
 
     def _settle(self, slot: Slot, results: Sequence[Outcome | Crash], profile: str) -> None:
+        """Passes final results on to the backlog. The schedule queues the others again."""
         for result in results:
             final = self._schedule.settle(slot, result)
             if isinstance(final, Outcome):

@@ -1,4 +1,4 @@
-"""A machine's NVIDIA GPUs: which it has, whether torch can use them, and what fits on them."""
+"""Finds a machine's NVIDIA GPUs, whether torch can use them, and what fits on them."""
 
 import contextlib
 import os
@@ -16,18 +16,23 @@ SHARE_FOR_RENDERING, BYTES_PER_RENDERER = 0.25, 0.6e9
 
 
 class Cards(NamedTuple):
+    """The NVIDIA driver's version, and the memory of each GPU."""
+
     driver: str = ""
-    memory: tuple[int, ...] = ()  # bytes, of each
+    memory: tuple[int, ...] = ()  # in bytes
 
 
 def are_hidden() -> bool:
-    """CUDA stops at the first entry that names no device. Ray would count "-1" as a GPU."""
+    """Whether CUDA_VISIBLE_DEVICES hides every GPU.
+
+    CUDA stops at the first entry that names no device, whereas Ray would count "-1" as a GPU.
+    """
     first = os.environ.get(VISIBLE, "0").split(",")[0].strip()
     return not (first.isdecimal() or first.startswith(("GPU-", "MIG-")))
 
 
 def installed() -> Cards:
-    """What the driver reports, as Ray asks it. Ray takes a broken driver for no GPU."""
+    """Asks the NVIDIA driver for its GPUs. Raises if it is broken, which Ray would overlook."""
     if are_hidden():
         return Cards()
     import pynvml as nvml
@@ -47,9 +52,9 @@ def installed() -> Cards:
 
 
 def device(has_gpu: bool | None = None) -> str:
-    """Where a policy runs. A GPU that torch cannot use is refused, and never passed over.
+    """Returns the device for a policy. Raises if there is a GPU that torch cannot use.
 
-    The driver is asked whether there is one, unless `has_gpu` says.
+    The NVIDIA driver is asked whether there is a GPU, unless `has_gpu` is given.
     """
     if not (installed().memory if has_gpu is None else has_gpu):
         return "cpu"
@@ -68,11 +73,11 @@ def device(has_gpu: bool | None = None) -> str:
 
 @contextlib.contextmanager
 def explaining_memory(job: str, remedy: str) -> Iterator[None]:
-    """Turns a full GPU into words. `job` and `remedy` complete the message."""
+    """Turns a GPU's out-of-memory error into a message that names the `job` and a `remedy`."""
     try:
         yield
     except RuntimeError as error:
-        # torch's allocator, CUDA itself and cuBLAS each have their own words.
+        # torch's allocator, CUDA itself and cuBLAS each word it differently.
         if not any(words in str(error) for words in _OUT_OF_MEMORY):
             raise
         raise UnpatchError(
@@ -99,7 +104,7 @@ def explaining_fitting_memory() -> contextlib.AbstractContextManager[None]:
 
 
 def renderers_that_fit(gpus: int) -> int:
-    """How many simulators may draw on this node's GPUs, with one scene each."""
+    """Returns how many simulators may render on this node's GPUs, with one scene each."""
     memory = installed().memory
     if not (gpus and memory):
         raise UnpatchError("`renderer: gpu` needs an NVIDIA GPU. Set `renderer: software`.")
@@ -122,7 +127,7 @@ def _remedy(error: Exception, cuda: str | None) -> str:
     driver = installed().driver
     if not driver:
         return (
-            "No NVIDIA driver is in sight. Install one, give the container its GPUs, or start "
+            "No NVIDIA driver was found. Install one, give the container its GPUs, or start "
             "the node with --gpus 0."
         )
     if not cuda:

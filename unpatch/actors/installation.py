@@ -1,4 +1,4 @@
-"""Every node must run the driver's code and a proved simulator, since episode keys name those."""
+"""Checks that a node runs the driver's code and the tested simulator, as episode keys assume."""
 
 import functools
 from pathlib import Path
@@ -10,14 +10,15 @@ from unpatch.sim.packages import check_installed
 
 @functools.cache
 def describe() -> str:
-    """The code names the simulator's releases, so it stands for those too."""
+    """Returns a fingerprint of unpatch's code, which also pins the simulator's releases."""
     return fingerprint(sorted(Path(__file__).parents[1].rglob("*.py")))[:12]
 
 
-def check_against(drivers: str) -> None:
-    if describe() != drivers:
+def check_against(driver_fingerprint: str) -> None:
+    """Raises unless this node has the driver's code and the right simulator packages."""
+    if describe() != driver_fingerprint:
         raise UnpatchError(
-            f"Its unpatch ({describe()}) is not the driver's ({drivers}). "
-            "Install the same everywhere, and do not change it during a run."
+            f"This node's unpatch ({describe()}) is not the driver's ({driver_fingerprint}). "
+            "Install the same code everywhere, and do not change it during a run."
         )
     check_installed()

@@ -13,19 +13,23 @@ from collections.abc import Iterator
 
 import psutil
 
-MARK = "UNPATCH_RAY_FOLDER"  # in the environment of each process of that Ray, and of no other
+MARK = "UNPATCH_RAY_FOLDER"  # only the processes of a private Ray have this variable
 
 
 def marked(folder: str) -> dict[str, str]:
-    """The variables to start Ray with. Without the second, process titles overwrite the first."""
+    """Returns the environment variables that mark a process as part of the Ray in `folder`.
+
+    Without SPT_NOENV, setting a process's title would overwrite the mark.
+    """
     return {MARK: folder, "SPT_NOENV": "1"}
 
 
 @contextlib.contextmanager
 def private_folder() -> Iterator[str]:
-    # Not under TMPDIR: sockets go here, and their paths may have only 107 bytes.
+    """Yields a folder for Ray, and starts the process that clears it up afterwards."""
+    # TMPDIR may be too long: sockets go here, and their paths may have only 107 bytes.
     folder = tempfile.mkdtemp(prefix="unpatch-", dir="/tmp")
-    # In its own session, out of reach of Ctrl-C.
+    # The process gets a session of its own, so that Ctrl-C does not reach it.
     command = [sys.executable, "-P", __file__, folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield f"{folder}/ray"  # Ray opens its own folder to every user

@@ -1,4 +1,4 @@
-"""The policy actor: one copy of the model, answering every simulator in shared batches."""
+"""The policy actor holds one copy of the model, and answers simulators in shared batches."""
 
 import asyncio
 import threading
@@ -19,28 +19,32 @@ from unpatch.rollout.startup import start_policy
 
 
 class PolicyHost:
-    """Imports torch late, since the driver imports this class and has no use for torch."""
+    """Runs a model in one thread, for inference and for training.
+
+    It imports torch late, since the driver imports this class and has no use for torch.
+    """
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[Call, asyncio.Future[Reply]]] = deque()
-        self._states: dict[str, State] = {}  # of training runs, by name
+        self._states: dict[str, State] = {}  # each training run's state, by its name
         self._turn = asyncio.Lock()
         self._model_thread = ThreadPoolExecutor(1)  # so that calls queue up during a forward pass
-        self._its_clock = time.pthread_getcpuclockid(
+        self._model_clock = time.pthread_getcpuclockid(
             self._model_thread.submit(threading.get_ident).result()
         )
 
-    async def lacking(self, hashes: dict[Path, str], drivers: str) -> list[Path]:
-        """Which of the policy's files this node must be sent."""
-        installation.check_against(drivers)
+    async def lacking(self, hashes: dict[Path, str], driver_fingerprint: str) -> list[Path]:
+        """Returns those of the policy's files that this node must be sent."""
+        installation.check_against(driver_fingerprint)
         self._copies = await self._in_model_thread(Copies, hashes)
         return await self._in_model_thread(self._copies.lacking)
 
     async def receive(self, path: Path, offset: int, piece: bytes) -> None:
+        """Stores a piece of one of the policy's files."""
         self._copies.write(path, offset, piece)
 
     async def load(self, spec: PolicySpec, has_gpu: bool) -> tuple[int, str]:
-        """Returns the batch size in use, and this half of the numeric profile."""
+        """Loads the policy. Returns its batch size and its half of the numeric profile."""
         return await self._in_model_thread(self._load, spec, has_gpu)
 
     async def add_artefact(self, digest: str, artefact: Any) -> None:
@@ -55,11 +59,12 @@ class PolicyHost:
 
         await self._in_model_thread(lambda: torch.ones(1, device=self._inference.device).item())
 
-    async def effort(self) -> float:
-        """The model thread's CPU time, which stands still while it is stuck."""
-        return time.clock_gettime(self._its_clock)
+    async def cpu_time(self) -> float:
+        """Returns the model thread's CPU time, which stands still while the thread is stuck."""
+        return time.clock_gettime(self._model_clock)
 
     async def answer(self, calls: list[Call]) -> list[Reply]:
+        """Answers calls, in batches that they may share with other simulators' calls."""
         replies = [asyncio.get_running_loop().create_future() for _ in calls]
         self._waiting.extend(zip(calls, replies, strict=True))
         async with self._turn:
@@ -76,7 +81,9 @@ class PolicyHost:
     ) -> Any:
         """Runs `function(policy, device, *arguments)` where the model and its GPU are.
 
-        In a `training` run it takes the state first, and returns the next one with its result.
+        `member` is this actor's rank, the size of its process group, and the file in which the
+        group meets. In a `training` run, the function takes the state before the arguments, and
+        returns the next state with its result.
         """
         import torch
 
@@ -93,13 +100,15 @@ class PolicyHost:
             return result
 
         result = await self._in_model_thread(work)
-        await self._in_model_thread(torch.cuda.empty_cache)  # for those that share the GPU
-        return None if member[0] else result  # all members have the same
+        await self._in_model_thread(torch.cuda.empty_cache)  # other actors may share the GPU
+        return None if member[0] else result  # every rank has the same result
 
     async def hold_state(self, training: str, piece: State) -> None:
+        """Adds a piece to the state of a training run."""
         self._states.setdefault(training, {}).update(copied(piece))
 
     async def state_pieces(self, training: str) -> list[list[str]]:
+        """Returns the names of a state's arrays, in groups that are small enough to send."""
         return list(pieces(self._states[training]))
 
     async def state(self, training: str, names: list[str]) -> State:

@@ -1,4 +1,4 @@
-"""What stages see of Ray. Any thread may call it; Ray and the dispatcher live in one of its own."""
+"""Gives stages a blocking interface to Ray."""
 
 import asyncio
 import concurrent.futures as futures
@@ -16,6 +16,11 @@ from unpatch.policies.spec import PolicySpec
 
 
 class Pool:
+    """Runs episodes and training on Ray's actors.
+
+    Any thread may call it. Ray and the dispatcher run in a thread that the pool starts.
+    """
+
     def __init__(
         self,
         ray: contextlib.AbstractContextManager[None],
@@ -28,10 +33,10 @@ class Pool:
         self._backlog = Backlog()
         self._settings = (most_simulators, assets, hung_after, self._backlog, tell, renderer)
         self._started: futures.Future[Any] = futures.Future()
-        self._ended: futures.Future[None] = futures.Future()  # with why
+        self._ended: futures.Future[None] = futures.Future()  # holds the error that ended it
         self._closing: futures.Future[None] = futures.Future()
         # Ray's processes die with the thread that started them.
-        self._thread = threading.Thread(target=self._live, args=(ray,), daemon=True)
+        self._thread = threading.Thread(target=self._run_ray, args=(ray,), daemon=True)
         self._thread.start()
 
     def submit(
@@ -40,24 +45,29 @@ class Pool:
         blocks: Sequence[Sequence[Episode]],
         artefacts: Mapping[str, Any],
     ) -> None:
+        """Queues blocks of episodes, with the picklable artefacts that they name by digest."""
         self._call("submit", spec, blocks, artefacts)
 
     def results(self, timeout: float) -> list[Outcome | Crash]:
-        """All that have come, waiting for the first. A crash is an episode that was given up."""
+        """Returns all new results, after waiting up to `timeout` seconds for the first.
+
+        A `Crash` among them is an episode that was given up.
+        """
         return self._backlog.take(timeout)
 
     def check(self) -> None:
+        """Raises the error that ended the pool, if it has ended."""
         if self._ended.done():
             self._ended.result()
 
     def share(self, value: Any) -> Any:
-        """A stand-in for a large argument that `compute` is given many times."""
+        """Returns a reference to pass in place of a large argument that is used many times."""
         return self._call("share", value)[0]
 
     def compute(
         self, spec: PolicySpec, function: Callable[..., Any], *arguments: Any, members: int = 1
     ) -> Any:
-        """`function(policy, device, *arguments)`, run beside the model on up to `members` GPUs."""
+        """Returns `function(policy, device, *arguments)`, run on up to `members` GPUs."""
         return self._call("compute", spec, function, arguments, members, None)
 
     def train(
@@ -68,23 +78,26 @@ class Pool:
         *arguments: Any,
         members: int = 1,
     ) -> Any:
-        """One part: `function(policy, device, state, *arguments)` returns the next state and this.
+        """Runs one part of a training run, and returns its result.
 
-        The state stays with the model until `finish`, and `training` has a copy.
+        `function(policy, device, state, *arguments)` returns the next state and that result. The
+        state stays with the model until `finish`, and `training` has a copy.
         """
         return self._call("compute", spec, function, arguments, members, training)
 
     def finish(self, training: Training) -> None:
+        """Frees the state that actors hold for a training run."""
         self.check()
         training.release()
 
     def stop(self) -> None:
-        """Fails every call, at once."""
+        """Makes all pending and later calls fail at once, and starts to shut Ray down."""
         with contextlib.suppress(futures.InvalidStateError):
             self._closing.set_result(None)
         self._end(futures.CancelledError())
 
     def join(self) -> None:
+        """Waits until Ray has shut down."""
         self._thread.join()
 
     def _call(self, method: str, *arguments: Any) -> Any:
@@ -98,7 +111,7 @@ class Pool:
         self.check()
         return future.result()
 
-    def _live(self, ray: contextlib.AbstractContextManager[None]) -> None:
+    def _run_ray(self, ray: contextlib.AbstractContextManager[None]) -> None:
         try:
             with ray:
                 asyncio.run(self._dispatch())
@@ -110,10 +123,11 @@ class Pool:
             self._ended.set_exception(why)
 
     async def _dispatch(self) -> None:
-        from unpatch.actors.dispatcher import Dispatcher, Settings  # Ray's variables are set now
+        # This imports Ray, which must wait until its environment variables are set.
+        from unpatch.actors.dispatcher import Dispatcher, Settings
 
         loop = asyncio.get_running_loop()
-        loop.set_exception_handler(lambda *_: None)  # dead actors' answers, which nobody awaits
+        loop.set_exception_handler(lambda *_: None)  # nobody awaits dead actors' answers
         dispatcher = Dispatcher(Settings(*self._settings))
         self._started.set_result((loop, dispatcher))
         watching = asyncio.create_task(dispatcher.watch())

@@ -1,4 +1,4 @@
-"""Which episode runs where next, and what becomes of one that goes wrong."""
+"""Decides which episode runs where next, and whether one that goes wrong runs again."""
 
 import math
 from collections import Counter, deque
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unpatch.episode import Episode, Outcome
 from unpatch.sim.tasks import Task
 
-SCENES_KEPT = 4  # loaded at once in a simulator, where memory allows
+SCENES_KEPT = 4  # a simulator keeps this many loaded, where memory allows
 ATTEMPTS = 4
 
 
@@ -26,12 +26,13 @@ class Schedule:
         self.workers, self.remaining = 1, 0
         self.one_at_a_time = False  # for a server whose connections share one state
         self._blocks: deque[dict[Task, deque[Episode]]] = deque()
-        self._flying: dict[Hashable, dict[str, Episode]] = {}
+        self._running: dict[Hashable, dict[str, Episode]] = {}
         self._suspects: deque[Episode] = deque()
         self._crashes: Counter[str] = Counter()
         self._faults: dict[str, list[tuple[str, int]]] = {}
 
     def add(self, block: Sequence[Episode]) -> None:
+        """Queues a block of episodes behind the earlier blocks."""
         by_task: dict[Task, deque[Episode]] = {}
         for episode in block:
             by_task.setdefault(episode.start.task, deque()).append(episode)
@@ -40,14 +41,16 @@ class Schedule:
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self._blocks or self._suspects) and not self._is_taken
+        """Whether there is an episode that a worker could take now."""
+        return bool(self._blocks or self._suspects) and not self._server_is_busy
 
     @property
-    def _is_taken(self) -> bool:
-        return self.one_at_a_time and any(self._flying.values())
+    def _server_is_busy(self) -> bool:
+        return self.one_at_a_time and any(self._running.values())
 
-    def flying(self, worker: Hashable) -> list[str]:
-        return list(self._flying.get(worker, ()))
+    def running(self, worker: Hashable) -> list[str]:
+        """Returns the keys of the episodes that a worker has taken and not settled."""
+        return list(self._running.get(worker, ()))
 
     def take(
         self,
@@ -56,31 +59,34 @@ class Schedule:
         capacity: int,
         most_scenes: int = SCENES_KEPT,
     ) -> list[Episode]:
-        """New episodes for a worker. `loaded` lists its scenes, the latest last."""
-        if self._is_taken:
+        """Hands a worker new episodes, until it has `capacity` of them.
+
+        `loaded` lists the tasks whose scenes it has loaded, with the most recently used last.
+        """
+        if self._server_is_busy:
             return []
-        flying = self._flying.setdefault(worker, {})
-        if self._suspects or any(self._is_suspect(key) for key in flying):
+        running = self._running.setdefault(worker, {})
+        if self._suspects or any(self._is_suspect(key) for key in running):
             # An episode that has crashed twice runs alone, so that it takes no others with it.
-            taken = [] if flying else [self._suspects.popleft()]
+            taken = [] if running else [self._suspects.popleft()]
         else:
             fair_share = 1 if self.one_at_a_time else math.ceil(self.remaining / self.workers)
             taken, loaded = [], list(loaded)
-            while self._blocks and len(flying) + len(taken) < min(capacity, fair_share):
+            while self._blocks and len(running) + len(taken) < min(capacity, fair_share):
                 task = self._next_task(loaded)
-                others = [*flying.values(), *taken]
+                others = [*running.values(), *taken]
                 scenes = {task, *(episode.start.task for episode in others)}
                 # A stock environment holds one episode.
                 if len(scenes) > most_scenes or (others and others[0].loop.simulator == "stock"):
                     break
                 taken.append(self._pop(task))
                 loaded.append(task)
-        flying.update({episode.key: episode for episode in taken})
+        running.update({episode.key: episode for episode in taken})
         return taken
 
     def settle(self, worker: Hashable, result: Outcome | Crash) -> Outcome | Crash | None:
-        """The result if it is final. Otherwise the episode is queued again."""
-        episode = self._flying[worker].pop(result.key)
+        """Returns a result if it is final. Otherwise queues its episode again."""
+        episode = self._running[worker].pop(result.key)
         if isinstance(result, Crash):
             self._crashes[result.key] += 1
             is_final = self._crashes[result.key] >= ATTEMPTS
@@ -96,11 +102,14 @@ class Schedule:
 
     def release(self, worker: Hashable) -> None:
         """Queues a worker's episodes again without blaming them, as when its node has left."""
-        for episode in self._flying.pop(worker, {}).values():
+        for episode in self._running.pop(worker, {}).values():
             self._queue_again(episode)
 
     def _repeats(self, outcome: Outcome) -> bool:
-        """NaNs and diverged physics count only if they come again at that step, or every time."""
+        """Records a NaN or diverged physics, and returns whether it counts as a failure.
+
+        It counts if it has come at the same step before, or in every attempt.
+        """
         fault, earlier = (outcome.reason, len(outcome.actions)), self._faults.get(outcome.key, [])
         self._faults[outcome.key] = [*earlier, fault]
         return fault in earlier or len(earlier) + 1 >= ATTEMPTS
@@ -115,10 +124,13 @@ class Schedule:
         return self._crashes[key] >= 2
 
     def _next_task(self, loaded: Sequence[Task]) -> Task:
+        """Prefers a task whose scene is loaded, and then one that few workers are running."""
         block = self._blocks[0]
-        if mine := [task for task in loaded if task in block]:
-            return mine[-1]
-        running = Counter(e.start.task for flying in self._flying.values() for e in flying.values())
+        if ready := [task for task in loaded if task in block]:
+            return ready[-1]
+        running = Counter(
+            e.start.task for running in self._running.values() for e in running.values()
+        )
         return min(block, key=lambda task: (running[task], -len(block[task])))
 
     def _pop(self, task: Task) -> Episode:

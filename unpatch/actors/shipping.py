@@ -15,21 +15,26 @@ BYTES_PER_PIECE = 2**26
 
 
 class Copies:
-    """Each keeps its path, below a folder for this set of files."""
+    """A node's copies of a policy's files.
+
+    Each copy keeps its original path, below a cache folder for this set of files. A node that can
+    read the originals uses those instead.
+    """
 
     def __init__(self, hashes: Mapping[Path, str]) -> None:
         self._hashes = hashes
-        self._at_home = all(self._is_whole(path, path) for path in hashes)
+        self._has_originals = all(self._is_whole(path, path) for path in hashes)
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self._root = cache / "unpatch" / digest({str(path): h for path, h in hashes.items()})
 
     def lacking(self) -> list[Path]:
+        """Returns the files that are missing on this node, or differ from the driver's."""
         return [path for path in self._hashes if not self._is_whole(self._moved(path), path)]
 
     def write(self, path: Path, offset: int, piece: bytes) -> None:
-        """An empty piece ends the file."""
+        """Appends a piece to the copy of a file. An empty piece completes the file."""
         target = self._moved(path)
-        # In a folder apart, since a loader may read all that lies beside its files.
+        # An unfinished file is kept apart, since a loader may read every file in its folder.
         unfinished = self._root / f".{os.uname().nodename}-{os.getpid()}"
         target.parent.mkdir(parents=True, exist_ok=True)
         with unfinished.open("ab" if offset else "wb") as file:
@@ -38,7 +43,7 @@ class Copies:
             unfinished.replace(target)
 
     def relocated(self, spec: PolicySpec) -> PolicySpec:
-        """With every path in it, however deep, pointing at the copies."""
+        """Returns the spec with every path in it, however deep, pointing at the copies."""
         moved, buffer = self._moved, io.BytesIO()
 
         class Mover(pickle.Pickler):
@@ -49,7 +54,7 @@ class Copies:
         return pickle.loads(buffer.getvalue())
 
     def _moved(self, path: Path) -> Path:
-        return path if self._at_home else self._root / os.path.abspath(path)[1:]  # noqa: PTH100
+        return path if self._has_originals else self._root / os.path.abspath(path)[1:]  # noqa: PTH100
 
     def _is_whole(self, copy: Path, original: Path) -> bool:
         return os.access(copy, os.R_OK) and file_hash(copy) == self._hashes[original]

@@ -1,4 +1,4 @@
-"""The simulator actor: whole episodes on one core, some stepping while others await the policy."""
+"""The simulator actor runs episodes on one core, and steps some while others await the policy."""
 
 import contextlib
 import gc
@@ -23,36 +23,42 @@ from unpatch.sim import gl
 REPORT_EVERY_SECONDS = 2.0
 
 
-class _Flight(NamedTuple):
+class _Rollout(NamedTuple):
+    """A running episode, and the generator that steps it."""
+
     episode: Episode
     steps: Steps
 
 
 class SimulatorHost:
-    """Imports MuJoCo late: the driver imports this class, and its shell may not suit MuJoCo."""
+    """Runs the episodes that the dispatcher hands it, and asks a policy actor for actions."""
 
     def __init__(self) -> None:
         self._scenes = SceneCache(SCENES_KEPT)
-        self._flying: dict[str, Episode] = {}
-        self._asking: list[tuple[_Flight, Call]] = []
-        self._waiting: deque[tuple[ray.ObjectRef, list[tuple[_Flight, Call]]]] = deque()
+        self._running: dict[str, Episode] = {}
+        self._asking: list[tuple[_Rollout, Call]] = []
+        self._waiting: deque[tuple[ray.ObjectRef, list[tuple[_Rollout, Call]]]] = deque()
         self._policy: Any = None
         self._ended: list[Outcome | Crash] = []
 
     def prepare(
         self,
         number: int,
-        of: int,
+        node_cores: int,
         scenes: int,
         renderer: str,
         assets: Path | None,
-        drivers: str,
+        driver_fingerprint: str,
     ) -> str:
-        """It is one of so many on its node. Returns this half of the numeric profile."""
-        installation.check_against(drivers)
+        """Pins this actor to a core and starts its renderer, whose name it returns.
+
+        It is simulator `number` on a node that offers `node_cores` cores, and may keep `scenes`
+        scenes loaded.
+        """
+        installation.check_against(driver_fingerprint)
         self._scenes.capacity = scenes
         cores = sorted(os.sched_getaffinity(0))
-        if of >= len(cores):  # else another run may have chosen the same ones
+        if node_cores >= len(cores):  # otherwise another run might pick the same core
             for thread in Path("/proc/self/task").iterdir():
                 with contextlib.suppress(ProcessLookupError):
                     os.sched_setaffinity(int(thread.name), {cores[number % len(cores)]})
@@ -63,17 +69,18 @@ class SimulatorHost:
     def advance(self, policy: Any, group: int, new: list[Episode]) -> list[Outcome | Crash] | None:
         """Takes on new episodes, and runs until some end or it is time to show a sign of life.
 
-        The policy is asked about `group` episodes at once. None means that it has not answered.
+        The policy is asked about `group` episodes at once. It returns the results of the episodes
+        that have ended, or None if the policy has not answered at all.
         """
         moved, self._policy, self._group = policy != self._policy, policy, group
         if moved:
             self._waiting = deque(self._sent(asked) for _, asked in self._waiting)
         for episode in new:
-            self._flying[episode.key] = episode
-            steps = self._scenes.rollout(episode, self._flying.values())
-            self._resume(_Flight(episode, steps), None)
+            self._running[episode.key] = episode
+            steps = self._scenes.rollout(episode, self._running.values())
+            self._resume(_Rollout(episode, steps), None)
         deadline, answered = time.monotonic() + REPORT_EVERY_SECONDS, False
-        while self._flying and not self._ended and time.monotonic() < deadline:
+        while self._running and not self._ended and time.monotonic() < deadline:
             if not self._waiting:
                 self._ask()
             try:
@@ -81,20 +88,23 @@ class SimulatorHost:
             except GetTimeoutError:
                 return [] if answered else None
             answered, (_, asked) = True, self._waiting.popleft()
-            for (flight, _), reply in zip(asked, replies, strict=True):
-                self._resume(flight, reply)
+            for (rollout, _), reply in zip(asked, replies, strict=True):
+                self._resume(rollout, reply)
         ended, self._ended = self._ended, []
         return ended
 
-    def _resume(self, flight: _Flight, reply: Reply | None) -> None:
+    def _resume(self, rollout: _Rollout, reply: Reply | None) -> None:
+        """Runs an episode until it next calls the policy, or ends."""
         try:
-            self._asking.append((flight, flight.steps.send(reply) if reply else next(flight.steps)))
+            self._asking.append(
+                (rollout, rollout.steps.send(reply) if reply else next(rollout.steps))
+            )
         except StopIteration as end:
             self._end(end.value.packed())
         except Exception as error:
             if isinstance(error, UnpatchError) or gl.spoils_frames(error):
-                raise  # the first ends the run, and the second this process
-            self._end(Crash(flight.episode.key, traceback.format_exc()))
+                raise  # an UnpatchError ends the run, and a rendering error ends this actor
+            self._end(Crash(rollout.episode.key, traceback.format_exc()))
         if len(self._asking) >= self._group:
             self._ask()
 
@@ -102,9 +112,9 @@ class SimulatorHost:
         self._waiting.append(self._sent(self._asking))
         self._asking = []
 
-    def _sent(self, asked: list[tuple[_Flight, Call]]) -> tuple[ray.ObjectRef, list]:
+    def _sent(self, asked: list[tuple[_Rollout, Call]]) -> tuple[ray.ObjectRef, list]:
         return self._policy.answer.remote([call for _, call in asked]), asked
 
     def _end(self, result: Outcome | Crash) -> None:
-        del self._flying[result.key]
+        del self._running[result.key]
         self._ended.append(result)

@@ -1,1 +1,1 @@
-"""The run folder's format."""
+"""Reads and writes run folders."""

@@ -1,4 +1,4 @@
-"""Patches, SAEs, probes and tuning rounds: named arrays, keyed by how they were made."""
+"""Stores patches, SAEs, probes and tuning rounds as named arrays, keyed by how they were made."""
 
 import hashlib
 from collections.abc import Mapping
@@ -14,7 +14,9 @@ from unpatch.store.path import StoragePath
 
 @dataclass(frozen=True)
 class Artefact:
-    digest: str  # of the content, and so part of the key of whatever uses it
+    """The named arrays that a stage has made."""
+
+    digest: str  # a hash of the content, which goes into the key of whatever uses it
     arrays: Mapping[str, np.ndarray]  # empty in a plan, for one that is yet to be made
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -22,21 +24,25 @@ class Artefact:
 
 
 def make_artefact(values: Mapping[str, Any]) -> Artefact:
+    """Returns the artefact that storing these values would give, without storing it."""
     return _parse(_serialise(values))
 
 
 class ArtefactStore:
+    """A folder with one safetensors file for each artefact."""
+
     def __init__(self, folder: StoragePath) -> None:
         self._folder = folder
 
     def get(self, kind: str, key: str) -> Artefact | None:
-        """One that is cut short counts as not made, and so is made again."""
+        """Returns an artefact, or None if its file is missing or cut short."""
         try:
             return _parse(self._file(kind, key).read())
         except FileNotFoundError, SafetensorError:
             return None
 
     def put(self, kind: str, key: str, values: Mapping[str, Any]) -> Artefact:
+        """Stores values as arrays, and returns them as `get` will."""
         content = _serialise(values)
         self._file(kind, key).write(content)
         return _parse(content)

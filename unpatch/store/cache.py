@@ -1,4 +1,4 @@
-"""Finished episodes by key, with the activations and frames that some of them recorded."""
+"""Stores finished episodes by key, with the activations and frames that some of them recorded."""
 
 import itertools
 import threading
@@ -16,7 +16,7 @@ from unpatch.store.path import StoragePath
 from unpatch.store.shards import (
     BYTES_PER_SHARD,
     DamagedError,
-    Tail,
+    OpenShard,
     read_all,
     read_parquet,
     set_aside,
@@ -27,10 +27,14 @@ RECORDINGS = ("activations", "frames")
 
 
 class EpisodeCache:
-    """A shard's recordings are written first, and count only once its episodes' file has them."""
+    """The episodes that a run folder has finished, under any config.
+
+    A shard's recordings are written first, and count only once the shard's file of episodes lists
+    them. So a crash between the two writes leaves no half-stored episode.
+    """
 
     def __init__(self, folder: StoragePath) -> None:
-        self._folder, self._tail, self._lock = folder, Tail(), threading.Lock()
+        self._folder, self._open_shard, self._lock = folder, OpenShard(), threading.Lock()
         self._damaged: list[StoragePath] = []
         self._shard_of: dict[str, str] = {}
         self._success: dict[str, bool] = {}
@@ -51,7 +55,7 @@ class EpisodeCache:
         return self._success[episode.key]
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
-        """A shard's worth at a time, however many come at once: readers hold a whole shard."""
+        """Stores outcomes, at most a shard's worth at a time, since readers load whole shards."""
         shard_numbers = np.cumsum([outcome.nbytes for outcome in outcomes]) // BYTES_PER_SHARD
         for _, group in itertools.groupby(zip(shard_numbers, outcomes, strict=True), itemgetter(0)):
             self._append([outcome for _, outcome in group])
@@ -68,20 +72,20 @@ class EpisodeCache:
         return self._damaged
 
     def outcomes(self, keys: Iterable[str]) -> Iterator[pa.Table]:
-        """A shard at a time, each key once."""
+        """Yields the rows of these episodes, with one table for each shard and each key once."""
         return self._read("episodes", {key: self._shard_of[key] for key in keys})
 
     def activations(
         self, episodes: Sequence[Episode], layer: int
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each episode: pooled activations (call, width), and which calls saw the patch."""
+        """Returns each episode's pooled activations (call, width), and which calls were patched."""
         return [
             (np.stack(calls["pooled"].to_numpy()), calls["patched"].to_numpy())
             for calls in self._recordings("activations", episodes, layer)
         ]
 
     def frames(self, episodes: Sequence[Episode]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each episode: frames (call, camera, size, size, 3), and proprioception."""
+        """Returns each episode's frames (call, camera, size, size, 3) and proprioception."""
         size = episodes[0].loop.view.image_size
         return [
             (
@@ -95,20 +99,23 @@ class EpisodeCache:
 
     def _append(self, outcomes: Sequence[Outcome]) -> None:
         with self._lock:
-            if self._tail.is_full:
-                self._tail = Tail()
+            if self._open_shard.is_full:
+                self._open_shard = OpenShard()
             recorded = []
             for kind, table in recording_tables(outcomes).items():
-                self._tail.append(self._folder / kind, table)
+                self._open_shard.append(self._folder / kind, table)
                 recorded += [(kind, key) for key in table["key"].unique().to_pylist()]
             episodes = episodes_table(outcomes)
-            self._tail.append(self._folder / "episodes", episodes)
-            self._index(self._tail.name, episodes, recorded)
+            self._open_shard.append(self._folder / "episodes", episodes)
+            self._index(self._open_shard.name, episodes, recorded)
 
     def _recordings(
         self, kind: str, episodes: Sequence[Episode], layer: int | None = None
     ) -> list[pa.Table]:
-        """In the order asked for: the order in which episodes finished must not reach a result."""
+        """Returns a table for each episode, in the order asked for.
+
+        The order in which episodes happened to finish must not affect a result.
+        """
         found = {}
         shards = {episode.key: self._recorded[kind, episode.key] for episode in episodes}
         for table in self._read(kind, shards, layer):
@@ -125,11 +132,11 @@ class EpisodeCache:
         for shard, keys in keys_in.items():
             wanted = pc.field("key").isin(keys)
             with self._lock:
-                table = self._tail.tables[kind] if shard == self._tail.name else None
+                table = self._open_shard.tables[kind] if shard == self._open_shard.name else None
             if table is None:
                 try:
                     table = read_parquet(self._folder / kind / shard, layer=layer)
-                except DamagedError:  # in a column that opening the cache does not read
+                except DamagedError:  # opening the cache reads too few columns to find all damage
                     set_aside(self._folder / kind / shard)
                     raise
             yield table.filter(wanted if layer is None else wanted & (pc.field("layer") == layer))
@@ -137,6 +144,6 @@ class EpisodeCache:
     def _index(self, shard: str, episodes: pa.Table, recorded: list[tuple[str, str]]) -> None:
         keys = episodes["key"].to_pylist()
         self._success.update(zip(keys, episodes["success"].to_pylist(), strict=True))
-        own = dict.fromkeys(keys, shard)
-        self._shard_of.update(own)
-        self._recorded.update({name: shard for name in recorded if name[1] in own})
+        in_shard = dict.fromkeys(keys, shard)
+        self._shard_of.update(in_shard)
+        self._recorded.update({name: shard for name in recorded if name[1] in in_shard})

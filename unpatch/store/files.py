@@ -1,4 +1,4 @@
-"""Writes to a disk that a crash cannot leave half done."""
+"""Writes local files so that a crash cannot leave one half written."""
 
 import contextlib
 import os
@@ -12,12 +12,13 @@ UNFINISHED = ".unfinished-"  # Parquet readers skip names that start with a dot
 
 
 def unfinished_name() -> str:
+    """Returns a new name for a file that is still being written."""
     return UNFINISHED + uuid.uuid4().hex
 
 
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[BinaryIO]:
-    """The file appears whole when the block ends, or not at all."""
+    """Yields a file to write, which appears whole when the block ends, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(unfinished_name())
     try:

@@ -1,4 +1,4 @@
-"""A run folder: what marks it, who may write to it, and its small JSON files."""
+"""Opens a run folder, admits one writer at a time, and handles its small JSON files."""
 
 import contextlib
 import json
@@ -27,7 +27,10 @@ type Where = str | os.PathLike[str]
 
 
 class RunFolder:
-    """Opening one writes nothing, and refuses a folder that holds anything else."""
+    """The folder that holds a run's results, on a disk or in S3.
+
+    Opening one writes nothing, and refuses a folder that holds anything other than a run.
+    """
 
     def __init__(self, where: Where) -> None:
         path = self.path = StoragePath.of(where)
@@ -45,6 +48,7 @@ class RunFolder:
 
     @classmethod
     def existing(cls, where: Where) -> RunFolder:
+        """Opens a folder that must already hold a run."""
         if MARKER not in (names := _names_in(path := StoragePath.of(where))):
             why = f"has no {MARKER}" if names else "is empty, or does not exist"
             raise UnpatchError(f"{path} is not an unpatch run: it {why}.{_run_nearby(path)}")
@@ -60,10 +64,12 @@ class RunFolder:
 
     @property
     def record(self) -> dict[str, Any]:
+        """The content of `run.json`, in the current format."""
         return migrated(self.read_json("run.json"))
 
     @property
     def progress(self) -> dict[str, Any]:
+        """The content of `progress.json`, or nothing if it cannot be read."""
         with contextlib.suppress(UnpatchError):  # no result depends on it
             return self.read_json("progress.json")
         return {}
@@ -73,7 +79,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Makes this process the only writer, until it is done or dead."""
+        """Makes this process the only writer until the block ends or the process dies.
+
+        It also removes unfinished files, and upgrades a folder of an older format.
+        """
         if not self.exists:
             self.write_json(MARKER, {"format": FORMAT_VERSION})
         with contextlib.ExitStack() as held:
@@ -91,6 +100,7 @@ class RunFolder:
             yield
 
     def forget_errors(self) -> None:
+        """Deletes the tracebacks that earlier commands left in `errors/`."""
         for file in self.errors.matching(rf"{HEX_NAME}\.txt"):
             file.delete()
         if self.errors.is_local:
@@ -98,6 +108,7 @@ class RunFolder:
                 Path(self.errors.path).rmdir()
 
     def check_still_writer(self) -> None:
+        """Raises if another command has taken the folder over."""
         self._lease.check()
 
     @property
@@ -107,6 +118,7 @@ class RunFolder:
         return False  # no writer has made the lock's file yet
 
     def read_json(self, name: str) -> dict[str, Any]:
+        """Returns the JSON object in a file, or an empty one if the file is missing."""
         try:
             values = json.loads((self.path / name).read())
         except FileNotFoundError:
@@ -143,7 +155,7 @@ def _names_in(path: StoragePath) -> list[str]:
 
 
 def _run_nearby(path: StoragePath) -> str:
-    """A hint for one who named a part of a run, or the folder that holds their runs."""
+    """Returns a hint if the path is inside a run or holds one, and else an empty string."""
     for near in (path.parent, path.parent.parent, *path.children()[:20]):
         with contextlib.suppress(OSError, ValueError):
             if (near / MARKER).is_file():

@@ -1,4 +1,4 @@
-"""One writer at a time where there are no locks: each keeps rewriting a file of its own."""
+"""Admits one writer at a time on storage that has no locks."""
 
 import contextlib
 import itertools
@@ -15,20 +15,24 @@ BEAT_SECONDS, DEAD_AFTER_SECONDS = 2.0, 20.0
 
 
 class Lease:
-    """Machines' clocks are never compared: a holder lives if its file is seen to change."""
+    """A claim on a folder, which its holder keeps by rewriting a heartbeat file.
+
+    A holder counts as alive if its file is seen to change, so machines' clocks are never compared.
+    """
 
     def __init__(self, folder: StoragePath) -> None:
-        self._folder, self._own = folder, folder / uuid.uuid4().hex
+        self._folder, self._heartbeat_file = folder, folder / uuid.uuid4().hex
         self._lost = False
 
     @contextlib.contextmanager
     def held(self) -> Iterator[bool]:
-        """Yields whether it was free."""
-        # Before looking, so that of two who start at once, one sees the other.
-        self._own.write(b"0")
+        """Claims the lease until the block ends, and yields whether it was free."""
+        # Writing comes before looking, so that two processes that start at once cannot both miss
+        # the other.
+        self._heartbeat_file.write(b"0")
         released = threading.Event()
-        heart = threading.Thread(target=self._beat, args=(released,), daemon=True)
-        heart.start()
+        heartbeat = threading.Thread(target=self._beat, args=(released,), daemon=True)
+        heartbeat.start()
         try:
             others = self._others()
             free = not self.is_held(DEAD_AFTER_SECONDS)
@@ -37,12 +41,15 @@ class Lease:
             yield free
         finally:
             released.set()
-            heart.join()
+            heartbeat.join()
             with contextlib.suppress(OSError):
-                self._own.delete()
+                self._heartbeat_file.delete()
 
     def is_held(self, seconds: float | None = None) -> bool:
-        """Whether another process holds it. Watches others' files for so long, or for two beats."""
+        """Whether another process holds the lease.
+
+        It watches the other heartbeat files for `seconds`, or by default for two beats.
+        """
         before, deadline = self._others(), time.monotonic() + (seconds or 2 * BEAT_SECONDS)
         while before and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)
@@ -53,6 +60,7 @@ class Lease:
         return False
 
     def check(self) -> None:
+        """Raises if another process has taken the lease over."""
         if self._lost:
             raise UnpatchError(
                 f"This command was silent for over {DEAD_AFTER_SECONDS:g} s, and another has taken "
@@ -60,9 +68,10 @@ class Lease:
             )
 
     def _others(self) -> dict[str, bytes]:
+        """Returns the content of the other processes' heartbeat files, by name."""
         beats = {}
         for file in self._folder.matching(HEX_NAME):
-            if file != self._own:
+            if file != self._heartbeat_file:
                 with contextlib.suppress(FileNotFoundError):
                     beats[file.name] = file.read()
         return beats
@@ -72,7 +81,7 @@ class Lease:
             if released.wait(BEAT_SECONDS):
                 return
             with contextlib.suppress(OSError, UnpatchError):  # the next beat may get through
-                self._lost = not self._own.is_file()
+                self._lost = not self._heartbeat_file.is_file()
                 if self._lost:
                     return
-                self._own.write(b"%d" % count)
+                self._heartbeat_file.write(b"%d" % count)

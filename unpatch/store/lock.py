@@ -1,4 +1,4 @@
-"""The system's lock on a run folder, which ends with its holder.
+"""Locks a run folder with the system's file lock, which is released when its holder dies.
 
 Lock libraries fall back to a marker file where there is no `flock`, and a dead driver's marker
 would block the folder for ever.
@@ -21,7 +21,7 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as Lustre and some
 
 @contextlib.contextmanager
 def locked(folder: StoragePath, to_write: bool) -> Iterator[bool | None]:
-    """Yields whether it was free, or None where the storage has no locks."""
+    """Tries to lock a folder. Yields whether it was free, or None if the storage has no locks."""
     if not folder.is_local:
         yield None
         return

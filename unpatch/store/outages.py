@@ -8,15 +8,18 @@ import time
 from collections.abc import Callable, Iterator
 
 LONGEST_SECONDS, PAUSE_SECONDS = 900.0, 2.0
-# Arrow's words for the errors that may pass. It has no types for them.
-_PASSING = re.compile(
+# Arrow has no exception types for transient errors, so they are recognised by their text.
+_TRANSIENT = re.compile(
     r"AWS Error (NETWORK_CONNECTION|REQUEST_TIMEOUT|SLOW_DOWN|THROTTLING|INTERNAL_FAILURE"
     r"|SERVICE_UNAVAILABLE|UNKNOWN \(HTTP status (5\d\d|429)\))"
 )
 
 
 class Outages:
-    """Only a run waits: a wrong address, or `unpatch status`, fails at once."""
+    """Retries requests while S3 is down, but only inside `waited_for`.
+
+    So a run waits, whereas a wrong address or `unpatch status` fails at once.
+    """
 
     def __init__(self) -> None:
         self._give_up = threading.Event()
@@ -25,6 +28,7 @@ class Outages:
 
     @contextlib.contextmanager
     def waited_for(self) -> Iterator[None]:
+        """Makes requests wait for an outage to end, until the block ends."""
         self._give_up.clear()
         try:
             yield
@@ -36,12 +40,13 @@ class Outages:
         self._give_up.set()
 
     def outlast[T](self, request: Callable[[], T]) -> T:
+        """Returns the request's answer, and repeats the request after a transient error."""
         deadline = time.monotonic() + LONGEST_SECONDS
         while True:
             try:
                 answer = request()
             except OSError as error:
-                if not _PASSING.search(str(error)) or self._give_up.is_set():
+                if not _TRANSIENT.search(str(error)) or self._give_up.is_set():
                     raise
                 if not self._announced:
                     self._announced = True

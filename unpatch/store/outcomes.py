@@ -11,6 +11,7 @@ from unpatch.store.schema import ACTIVATIONS, FRAMES, OUTCOME
 
 
 def episodes_table(outcomes: Sequence[Outcome]) -> pa.Table:
+    """Returns a table with one row for each outcome."""
     columns = {
         "steps": [len(outcome.actions) for outcome in outcomes],
         "exposed_calls": [sum(outcome.patched) for outcome in outcomes],
@@ -24,6 +25,7 @@ def episodes_table(outcomes: Sequence[Outcome]) -> pa.Table:
 
 
 def recording_tables(outcomes: Sequence[Outcome]) -> dict[str, pa.Table]:
+    """Returns the tables of activations and of frames by name, leaving out an empty one."""
     activations = [
         call | {"layer": layer, "pooled": pooled}
         for call, layers in _calls(outcomes, "activations")
@@ -35,7 +37,10 @@ def recording_tables(outcomes: Sequence[Outcome]) -> dict[str, pa.Table]:
 
 
 def _matrices(values: list[Any], kind: pa.DataType) -> pa.Array:
-    """Without a Python object for each row, which would be most of a driver's work."""
+    """Packs matrices into a nested Arrow array.
+
+    It makes no Python object for each row, which would be most of the driver's work.
+    """
     matrices = [np.asarray(value) for value in values]
     heights = [len(matrix) for matrix in matrices]
     widths = np.repeat([matrix.shape[-1] for matrix in matrices], heights)
@@ -46,6 +51,7 @@ def _matrices(values: list[Any], kind: pa.DataType) -> pa.Array:
 
 
 def _calls(outcomes: Sequence[Outcome], kind: str) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Yields the columns that identify each recorded policy call, with its recording."""
     for outcome in outcomes:
         for at, recorded in enumerate(getattr(outcome, kind)):
             call = {"step": outcome.call_steps[at], "patched": outcome.patched[at]}

@@ -1,4 +1,4 @@
-"""A file or folder, on a disk or in S3."""
+"""Reads and writes files in the same way on a disk and in S3."""
 
 import contextlib
 import errno
@@ -22,17 +22,20 @@ STALE_TRIES = 10
 
 @dataclass(frozen=True)
 class StoragePath:
+    """The path of a file or folder, on a disk or in S3."""
+
     system: fs.FileSystem
     path: str
-    outages: Outages = field(default_factory=Outages, compare=False)  # shared by all below it
+    outages: Outages = field(default_factory=Outages, compare=False)  # child paths share it
 
     @classmethod
     def of(cls, where: str | os.PathLike[str] | StoragePath) -> StoragePath:
+        """Parses a local path or an s3:// address."""
         if isinstance(where, StoragePath):
             return where
         if not os.fspath(where).strip():
             raise UnpatchError("The folder's name is empty. Is a shell variable not set?")
-        # One slash, since a `Path` will have eaten the other.
+        # Only one slash is required, since `Path` collapses the two in "s3://".
         scheme, colon, rest = os.fspath(where).partition(":/")
         if scheme.lower() == "s3" and rest.strip("/"):
             return cls(fs.FileSystem.from_uri(f"s3://{quote(rest.strip('/'))}")[0], rest.strip("/"))
@@ -66,7 +69,7 @@ class StoragePath:
         return self.outages.outlast(lambda: self.system.get_file_info(self.path)).is_file
 
     def children(self) -> list[StoragePath]:
-        """None, if it is no folder."""
+        """Lists a folder's entries in order. The list is empty if this is not a folder."""
         names = []
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             if self.is_local:  # Arrow fails on a name that is not UTF-8
@@ -78,14 +81,17 @@ class StoragePath:
         return [self / name for name in sorted(names)]
 
     def matching(self, pattern: str) -> list[StoragePath]:
-        """The children with such a name. Users keep files of their own beside unpatch's."""
+        """Lists the entries whose names match, since users keep their files beside unpatch's."""
         return [child for child in self.children() if re.fullmatch(pattern, child.name)]
 
     def read(self) -> bytes:
         return self.read_with(lambda file: file.read())
 
     def read_with[T](self, reader: Callable[[pa.NativeFile], T], tries: int = STALE_TRIES) -> T:
-        """On NFS, a file goes stale under its reader when another machine replaces it."""
+        """Opens the file, and returns what `reader` makes of it.
+
+        It tries again if the file goes stale, as it does on NFS when another machine replaces it.
+        """
 
         def read() -> T:
             with self.system.open_input_file(self.path) as file:
@@ -99,7 +105,7 @@ class StoragePath:
         return self.read_with(reader, tries - 1)
 
     def write(self, content: bytes | pa.Buffer) -> None:
-        """The file appears whole, or not at all."""
+        """Writes the file so that it appears whole, or not at all."""
 
         def upload() -> None:
             # Arrow completes an upload that an exception cuts short, so it goes elsewhere first.
@@ -115,7 +121,7 @@ class StoragePath:
                 self.outages.outlast(upload)
         except OSError as error:
             raise UnpatchError(
-                f"Cannot write {self}: {error.strerror or error}. Mend that, and run the same "
+                f"Cannot write {self}: {error.strerror or error}. Fix that, and run the same "
                 "command again: what was written is kept."
             ) from error
 
@@ -123,7 +129,7 @@ class StoragePath:
         self.outages.outlast(lambda: self.system.move(self.path, target.path))
 
     def delete(self) -> None:
-        """Only ever a file. It need not exist."""
+        """Deletes the file if it exists. It never deletes a folder."""
         if self.is_file():
             with contextlib.suppress(FileNotFoundError):
                 self.outages.outlast(lambda: self.system.delete_file(self.path))

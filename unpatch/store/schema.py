@@ -1,4 +1,4 @@
-"""The columns of a run folder's Parquet files."""
+"""Defines the columns of a run folder's Parquet files."""
 
 from typing import NamedTuple
 

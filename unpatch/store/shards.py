@@ -1,4 +1,4 @@
-"""Folders of Parquet files that grow as episodes finish."""
+"""Reads and writes shards: the Parquet files of a folder that grows as episodes finish."""
 
 import contextlib
 import uuid
@@ -21,15 +21,17 @@ _NAMES = rf"((part-)?{HEX_NAME}|columns)\.parquet"  # format 1 wrote "part-"
 
 
 class DamagedError(UnpatchError):
+    """A shard is missing or cannot be read."""
+
     def __init__(self, file: StoragePath, cause: object) -> None:
         super().__init__(
             f"{file} is damaged or missing ({str(cause).strip()}). The same `unpatch run` command "
-            "sets it aside, and redoes its part."
+            "sets it aside, and runs its episodes again."
         )
 
 
-class Tail:
-    """The newest shard. It is rewritten until it is full, so that files stay few."""
+class OpenShard:
+    """The shard that takes new rows. It is rewritten until it is full, so that files stay few."""
 
     def __init__(self) -> None:
         self.name = f"{uuid.uuid4().hex}.parquet"
@@ -40,6 +42,7 @@ class Tail:
         return sum(table.nbytes for table in self.tables.values()) > BYTES_PER_SHARD
 
     def append(self, folder: StoragePath, rows: pa.Table) -> None:
+        """Adds rows to this shard's file in a folder."""
         earlier = self.tables.get(folder.name, rows.slice(0, 0))
         table = pa.concat_tables([earlier, rows])
         write_parquet(folder / self.name, table)
@@ -47,8 +50,9 @@ class Tail:
 
 
 def write_parquet(file: StoragePath, table: pa.Table) -> None:
+    """Writes a table with compression and checksums."""
     groups = [table]
-    if "layer" in table.column_names:  # a row group each, so that one layer can be read alone
+    if "layer" in table.column_names:  # each layer gets a row group, so it can be read alone
         groups = [table.filter(pc.field("layer") == n) for n in table["layer"].unique()]
     texts = [field.name for field in table.schema if field.type == pa.string()]
     buffer = pa.BufferOutputStream()
@@ -62,6 +66,8 @@ def write_parquet(file: StoragePath, table: pa.Table) -> None:
 def read_parquet(
     file: StoragePath, columns: list[str] | None = None, layer: int | None = None
 ) -> pa.Table:
+    """Reads a shard, or only some columns or one layer of it. Raises DamagedError if it cannot."""
+
     def read(source: pa.NativeFile) -> pa.Table:
         parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=True)
         if layer is None:
@@ -86,7 +92,10 @@ def read_parquet(
 def read_all(
     folder: StoragePath, columns: list[str], damaged: Callable[[StoragePath], object] | None = None
 ) -> Iterator[tuple[StoragePath, pa.Table]]:
-    """Some columns of every shard. One that cannot be read goes to `damaged`, if that is given."""
+    """Yields every shard in a folder with some of its columns.
+
+    A shard that cannot be read is passed to `damaged`, if that is given.
+    """
 
     def read(file: StoragePath) -> tuple[StoragePath, pa.Table] | None:
         try:
@@ -94,7 +103,7 @@ def read_all(
         except DamagedError:
             if damaged:
                 damaged(file)
-            elif file.is_file():  # in S3, the tail may have been rewritten under the first try
+            elif file.is_file():  # in S3, the shard may have been rewritten during the first try
                 return file, read_parquet(file, columns)
             return None
 
@@ -114,6 +123,6 @@ def upgrade(folder: StoragePath) -> None:
 
 
 def set_aside(file: StoragePath) -> None:
-    """Out of every reader's sight, but not deleted."""
+    """Renames a damaged shard, so that readers skip it but nothing is deleted."""
     if file.is_file():
         file.move(file.parent / f".damaged-{file.name}")

@@ -1,4 +1,4 @@
-"""The driver's side of the policy actors: starts them where they belong, and lends them out."""
+"""Starts a policy's actors from the driver, and assigns them to simulators and to training."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ import ray
 from ray.exceptions import RayError
 
 from unpatch.actors import installation
-from unpatch.actors.nodes import Roster, alive_nodes, start_on, users_fault
+from unpatch.actors.nodes import NodeHealth, alive_nodes, start_on, users_fault
 from unpatch.actors.placement import Node, Slot, policy_slots
 from unpatch.actors.policy_host import PolicyHost
 from unpatch.actors.schedule import ATTEMPTS
@@ -26,83 +26,94 @@ from unpatch.policies.fingerprint import file_hash
 from unpatch.policies.spec import PolicySpec
 
 POLL_SECONDS = 0.05
-START_SECONDS = 600  # the least patience with a worker that is starting
+START_SECONDS = 600  # a worker gets at least this long to start
 
 
 @dataclass(eq=False)
-class Policy:
+class Replica:
+    """The driver's record of one policy actor, which holds one copy of the model."""
+
     slot: Slot
     actor: Any
     batch_size: int = 0
     numerics: str = ""  # empty until it is loaded
-    artefacts: dict[str, Any] = field(default_factory=dict)  # what was sent, to be awaited
+    artefacts: dict[str, Any] = field(default_factory=dict)  # a future for each one sent
     loading: Any = None
 
 
-class Policies:
-    """The copies of one model. Each starts when it is first needed."""
+class Replicas:
+    """All replicas of one policy. Each starts when it is first needed."""
 
     def __init__(self, spec: PolicySpec, hung_after: float, tell: Callable[[str], None]) -> None:
         self.spec, self._hung_after = spec, hung_after
-        self._roster = Roster("policy", hung_after, tell)
+        self._health = NodeHealth("policy", hung_after, tell)
         self.nodes: Sequence[Node] = alive_nodes()
         self.on_gpus = False
         self.computing: set[Slot] = set()
-        self.jobs = 0  # that compute, or wait to
-        self.changes = 0  # in which policy a simulator should ask
-        self._running: dict[Slot, Policy] = {}
+        self.jobs = 0  # counts the calls of `compute` that are running or waiting
+        self.changes = 0  # rises whenever simulators should choose their replica again
+        self._running: dict[Slot, Replica] = {}
         self._artefacts: dict[str, Any] = {}
         self._next_in_line = asyncio.Lock()
         self._shipping: dict[Node, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def slots(self) -> list[Slot]:
-        # For good: while its GPUs are away a run waits, and does not crawl on in other numerics.
+        """Returns the slots in which a replica may run now."""
+        # This never turns off: a run that loses its GPUs waits, since a CPU would round otherwise.
         self.on_gpus |= self.spec.kind != "remote" and any(node.gpus for node in self.nodes)
-        return self._roster.usable(
+        return self._health.usable(
             self.nodes, lambda nodes: policy_slots(nodes, self.spec, self.on_gpus)
         )
 
     def offer(self, artefacts: Mapping[str, Any]) -> None:
+        """Puts artefacts in Ray's object store, from where `supply` sends them to replicas."""
         for digest in artefacts.keys() - self._artefacts.keys():
             self._artefacts[digest] = ray.put(artefacts[digest])
 
-    async def serving(self, simulator: Slot, index: int) -> Policy | None:
-        """A loaded policy, near the simulator if there is one. `index` spreads the others."""
+    async def serving(self, simulator: Slot, index: int) -> Replica | None:
+        """Returns a loaded replica for a simulator, on the same node if possible.
+
+        Simulators on nodes without a replica are spread over the others by their `index`.
+        """
         slot = self._slot_for(simulator, index)
         return await self._loaded(slot) if slot else None
 
-    def instead_of(self, policy: Policy, simulator: Slot, index: int) -> Policy:
-        """The one to ask from now on, in the middle of episodes. It answers exactly alike."""
-        slot = self._slot_for(simulator, index)
-        if not slot or self.spec.kind == "remote":  # whose episodes each have a connection
-            return policy
-        other = self._started(slot)
-        return other if other.numerics == policy.numerics else policy
+    def instead_of(self, replica: Replica, simulator: Slot, index: int) -> Replica:
+        """Returns the replica that a simulator should ask for the rest of its episodes.
 
-    async def supply(self, policy: Policy) -> None:
-        """When this returns, the policy has every artefact that was offered."""
+        It is another one only if that has the same numerics, and so gives the same answers.
+        """
+        slot = self._slot_for(simulator, index)
+        if not slot or self.spec.kind == "remote":  # a connection cannot move to another actor
+            return replica
+        other = self._started(slot)
+        return other if other.numerics == replica.numerics else replica
+
+    async def supply(self, replica: Replica) -> None:
+        """Sends a replica the offered artefacts that it lacks, and waits until it has them all."""
         while True:
-            for digest in self._artefacts.keys() - policy.artefacts.keys():
-                sent = policy.actor.add_artefact.remote(digest, self._artefacts[digest])
-                policy.artefacts[digest] = asyncio.ensure_future(sent)
-            for sending in list(policy.artefacts.values()):
+            for digest in self._artefacts.keys() - replica.artefacts.keys():
+                sent = replica.actor.add_artefact.remote(digest, self._artefacts[digest])
+                replica.artefacts[digest] = asyncio.ensure_future(sent)
+            for sending in list(replica.artefacts.values()):
                 await asyncio.shield(sending)
-            if len(policy.artefacts) == len(self._artefacts):
+            if len(replica.artefacts) == len(self._artefacts):
                 return
 
-    async def forget(self, policy: Policy, keys: list[str]) -> None:
+    async def forget(self, replica: Replica, keys: list[str]) -> None:
         """Closes a remote policy's connections for episodes that have ended, or will run again."""
         if self.spec.kind == "remote" and keys:
             with contextlib.suppress(RayError, TimeoutError):
-                await asyncio.wait_for(policy.actor.forget.remote(keys), self._hung_after)
+                await asyncio.wait_for(replica.actor.forget.remote(keys), self._hung_after)
 
-    async def drop_if_dead(self, policy: Policy) -> None:
-        if policy.slot not in self.computing or policy.slot.node not in alive_nodes():
+    async def drop_if_dead(self, replica: Replica) -> None:
+        """Kills a replica that fails a health check, so that a new one takes its slot."""
+        if replica.slot not in self.computing or replica.slot.node not in alive_nodes():
             try:
-                checks = asyncio.gather(policy.actor.check.remote(), *policy.artefacts.values())
+                checks = asyncio.gather(replica.actor.check.remote(), *replica.artefacts.values())
                 await asyncio.wait_for(asyncio.shield(checks), self._hung_after)
             except RayError, TimeoutError:
-                self._drop(policy)
+                self._drop(replica)
 
     async def compute(
         self,
@@ -111,14 +122,15 @@ class Policies:
         members: int,
         training: Training | None,
     ) -> Any:
+        """Runs a function on up to `members` replicas, and tries again if one of them fails."""
         failures, self.jobs = 0, self.jobs + 1
         try:
             while True:
                 async with self._reserved(members, training) as slots:
-                    team = list(filter(None, await asyncio.gather(*map(self._loaded, slots))))
+                    group = list(filter(None, await asyncio.gather(*map(self._loaded, slots))))
                     try:
-                        if len(team) == len(slots):
-                            return await self._compute(team, function, arguments, training)
+                        if len(group) == len(slots):
+                            return await self._compute(group, function, arguments, training)
                     except (RayError, TimeoutError) as error:
                         if known := users_fault(error):
                             raise known from None
@@ -126,14 +138,14 @@ class Policies:
                         if failures == ATTEMPTS:
                             why = f"A worker failed {ATTEMPTS} times:\n{error}"
                             raise UnpatchError(why) from None
-                        for policy in team:  # the others would wait for the one that failed
-                            self._drop(policy)
+                        for replica in group:  # the others would wait for the one that failed
+                            self._drop(replica)
         finally:
             self.jobs -= 1
 
     def stop(self) -> None:
-        for policy in list(self._running.values()):
-            self._drop(policy)
+        for replica in list(self._running.values()):
+            self._drop(replica)
 
     def _slot_for(self, simulator: Slot, index: int) -> Slot | None:
         slots = [slot for slot in self.slots() if not slot.spare]
@@ -144,29 +156,30 @@ class Policies:
 
     async def _compute(
         self,
-        team: list[Policy],
+        group: list[Replica],
         function: Callable[..., Any],
         arguments: tuple,
         training: Training | None,
     ) -> Any:
-        actors, name = [policy.actor for policy in team], training and training.name
+        actors, name = [replica.actor for replica in group], training and training.name
         patience = max(self._hung_after, START_SECONDS)
         if training:
             await training.hand_to(actors, patience)
-        meeting_file = f"/tmp/unpatch-team-{uuid.uuid4().hex}"
+        rendezvous_file = f"/tmp/unpatch-group-{uuid.uuid4().hex}"
         answers = (
-            actor.compute.remote((rank, len(team), meeting_file), name, function, *arguments)
+            actor.compute.remote((rank, len(group), rendezvous_file), name, function, *arguments)
             for rank, actor in enumerate(actors)
         )
-        result, *_ = await _unless_stuck(asyncio.gather(*answers), team, self._hung_after)
+        result, *_ = await _unless_stuck(asyncio.gather(*answers), group, self._hung_after)
         if training:
             await training.fetch_from(actors[0], patience)
         return result
 
     @contextlib.asynccontextmanager
     async def _reserved(self, members: int, training: Training | None) -> AsyncIterator[list[Slot]]:
+        """Waits for idle slots, and keeps other jobs out of them until the block ends."""
         holders = training.holders if training else set()
-        holding = {slot for slot, policy in self._running.items() if policy.actor in holders}
+        holding = {slot for slot, replica in self._running.items() if replica.actor in holders}
         async with self._next_in_line:
             while not (slots := self._free(members, holding)):
                 await asyncio.sleep(POLL_SECONDS)
@@ -179,9 +192,10 @@ class Policies:
             self.changes += 1
 
     def _free(self, members: int, holding: set[Slot]) -> list[Slot]:
-        """One idle policy or, for a team, one on each GPU of the node that has most.
+        """Returns the idle slots for a job, or an empty list if it must wait.
 
-        Those `holding` the job's state come first.
+        A distributed job gets a slot on each GPU of the node that has the most, and any other job
+        gets one slot. The slots `holding` the job's state are preferred.
         """
         slots = self.slots()
         if slots and members > 1 and self.on_gpus and self.spec.per_gpu == 1:
@@ -189,74 +203,74 @@ class Policies:
                 Counter(slot.node for slot in some) for some in (slots, self.computing, holding)
             )
             node = max(sizes, key=lambda node: (sizes[node], -busy[node], held[node]))
-            team = [slot for slot in slots if slot.node == node][:members]
-            return [] if self.computing.intersection(team) else team
+            group = [slot for slot in slots if slot.node == node][:members]
+            return [] if self.computing.intersection(group) else group
         free = [slot for slot in slots if slot not in self.computing]
         free.sort(key=lambda slot: (not slot.spare, slot not in holding, slot not in self._running))
         return free[:1]
 
-    def _started(self, slot: Slot) -> Policy:
+    def _started(self, slot: Slot) -> Replica:
         if slot not in self._running:
             gpus = (10_000 // self.spec.per_gpu) / 10_000 if self.on_gpus else 0
-            policy = Policy(slot, start_on(slot.node, PolicyHost, num_cpus=0, num_gpus=gpus))
-            policy.loading = asyncio.create_task(self._load(policy))
-            self._running[slot] = policy
+            replica = Replica(slot, start_on(slot.node, PolicyHost, num_cpus=0, num_gpus=gpus))
+            replica.loading = asyncio.create_task(self._load(replica))
+            self._running[slot] = replica
         return self._running[slot]
 
-    async def _loaded(self, slot: Slot) -> Policy | None:
-        policy = self._started(slot)
-        return policy if await asyncio.shield(policy.loading) else None
+    async def _loaded(self, slot: Slot) -> Replica | None:
+        replica = self._started(slot)
+        return replica if await asyncio.shield(replica.loading) else None
 
-    async def _load(self, policy: Policy) -> bool:
-        actor, node = policy.actor, policy.slot.node
+    async def _load(self, replica: Replica) -> bool:
+        actor, node = replica.actor, replica.slot.node
         patience, needs = max(self._hung_after, START_SECONDS), "a GPU" if self.on_gpus else "room"
         try:
-            if not await self._roster.placed(policy.slot, actor, needs):
-                self._drop(policy)
+            if not await self._health.placed(replica.slot, actor, needs):
+                self._drop(replica)
                 return False
-            await self._ship(policy, patience)
+            await self._ship(replica, patience)
             loading = actor.load.remote(self.spec, self.on_gpus)
-            policy.batch_size, policy.numerics = await _unless_stuck(loading, [policy], patience)
+            replica.batch_size, replica.numerics = await _unless_stuck(loading, [replica], patience)
         except (RayError, TimeoutError) as error:
-            self._drop(policy)
+            self._drop(replica)
             self.nodes = alive_nodes()
-            self._roster.failed(node, error)
+            self._health.failed(node, error)
             return False
-        self._roster.started(node)
+        self._health.started(node)
         self.changes += 1
         return True
 
-    async def _ship(self, policy: Policy, patience: float) -> None:
-        """Sends the files that its node lacks. Of a node's policies, the first does it for all."""
-        actor, hashes = policy.actor, {path: file_hash(path) for path in self.spec.files}
+    async def _ship(self, replica: Replica, patience: float) -> None:
+        """Sends the policy's files to a node that lacks them, once for all replicas there."""
+        actor, hashes = replica.actor, {path: file_hash(path) for path in self.spec.files}
 
         async def lacking() -> list[Path]:
             asking = actor.lacking.remote(hashes, installation.describe())
-            return await _unless_stuck(asking, [policy], patience)
+            return await _unless_stuck(asking, [replica], patience)
 
         if not await lacking():
             return
-        async with self._shipping[policy.slot.node]:
+        async with self._shipping[replica.slot.node]:
             for path in await lacking():
                 with path.open("rb") as file:
                     for piece in chain(iter(lambda: file.read(BYTES_PER_PIECE), b""), [b""]):
                         sending = actor.receive.remote(path, file.tell() - len(piece), piece)
                         await asyncio.wait_for(sending, patience)
 
-    def _drop(self, policy: Policy) -> None:
-        if self._running.get(policy.slot) is policy:
-            ray.kill(self._running.pop(policy.slot).actor)
+    def _drop(self, replica: Replica) -> None:
+        if self._running.get(replica.slot) is replica:
+            ray.kill(self._running.pop(replica.slot).actor)
 
 
-async def _unless_stuck(work: Awaitable[Any], team: Sequence[Policy], patience: float) -> Any:
-    """It may take any time, for as long as every member is seen to work."""
-    future, before = asyncio.ensure_future(work), [-1.0] * len(team)
+async def _unless_stuck(work: Awaitable[Any], group: Sequence[Replica], patience: float) -> Any:
+    """Awaits work for as long as every replica uses CPU time, and else raises TimeoutError."""
+    future, before = asyncio.ensure_future(work), [-1.0] * len(group)
     while not (await asyncio.wait([future], timeout=patience))[0]:
-        efforts = asyncio.gather(*(policy.actor.effort.remote() for policy in team))
-        await asyncio.wait([efforts, future], timeout=patience, return_when="FIRST_COMPLETED")
+        times = asyncio.gather(*(replica.actor.cpu_time.remote() for replica in group))
+        await asyncio.wait([times, future], timeout=patience, return_when="FIRST_COMPLETED")
         if future.done():
             break
-        if not efforts.done() or any(map(operator.eq, efforts.result(), before, strict=True)):
+        if not times.done() or any(map(operator.eq, times.result(), before, strict=True)):
             raise TimeoutError(f"The policy did no work for {patience:g} s.")
-        before = efforts.result()
+        before = times.result()
     return future.result()
