@@ -73,6 +73,8 @@ def test_a_fresh_attack_on_the_fine_tuned_encoder_is_another_patch(run):
 def test_the_report_has_every_figure_and_table(run):
     figures = {path.stem for path in run[0].glob("report/figures/*.png")}
     stages = {"patches", "losses", "traces", "layers", "tuning"}
+    # A stage's figure that has several panels has a file for each, named after its subject.
+    figures = {stage if (stage := name.split("-")[0]) in stages else name for name in figures}
     assert figures == {"main-features", "sweep-strength", "edpa-success"} | stages
     assert {"probes-by-patch-detection", "probes-by-layer-detection", "main-detection"} <= {
         path.stem for path in run[0].glob("report/tables/*.tex")

@@ -40,6 +40,7 @@ def simulated(rates, starts, shared_luck):
         ):
             cell = {"policy": "mini", "suite": "libero_10", "seed": seed, "attack": "noise"}
             cell |= {"exposure": exposure, "defense": defense, "kind": defense, "strength": 0.0}
+            cell["detects"] = False
             cell |= {"threshold": None, "published": None, "tasks": [0, 1], "planned": starts}
             episodes, counts = (
                 np.fromiter(numbers, int, starts),
@@ -61,7 +62,7 @@ def test_each_interval_covers(truth, starts, shared_luck):
         ("comparisons", "recovered"): [math.nan, (defended - attacked) / (clean - attacked)],
     }
     columns = [
-        (name, c) for name, table in report._asdict().items() for c in getattr(table, "columns", ())
+        (name, c) for name, table in vars(report).items() for c in getattr(table, "columns", ())
     ]
     assert {(name, c[:-4]) for name, c in columns if c.endswith("_low")} == set(true_values)
     for (name, stem), true in true_values.items():

@@ -76,14 +76,18 @@ def test_the_page_leads_with_the_answer_and_needs_no_other_file(report):
     assert "better than none in 1 of 2 cells, and worse in 1" in page.split("</h1>")[0]
     assert "from 90.0% to 40.0%" in page and "65.0* (48–80) [32.4]" in page
     assert all(link.startswith("data:") for link in re.findall(r'(?:src\w*|href)="([^"]*)', page))
+    assert page.index("<h2>Success in %") == page.index("<h2>")
+    assert (report / "tables.tex").read_text().split(r"\input")[1].startswith("{tables/success}")
     assert page.count("<img") == len(list(report.glob("figures/*.pdf"))) == 2
 
 
 def test_names_stay_text(report):
     page = (report / "index.html").read_text()
     assert "<script" not in page and NAME in html.unescape(page)
-    for path in report.glob("*.csv"):
+    for path in set(report.glob("*.csv")) - {report / "success.csv"}:
         assert set(pd.read_csv(path)["experiment"]) <= {f"'{NAME}"}
+    main = pd.read_csv(report / "success.csv")
+    assert f"'{NAME}" in set(main["defense"]) and f"'{NAME}, n=10" in main
 
 
 @given(st.text())
@@ -114,7 +118,8 @@ def test_the_latex_compiles(report):
 def test_a_partial_run_is_marked_and_a_users_own_files_are_kept(tmp_path, missing):
     report = write_run(tmp_path, missing)
     page = (report / "index.html").read_text()
-    assert "This run is incomplete" in page and page.count(f"incomplete: {40 - missing} of 40") == 4
+    assert "This run is incomplete" in page
+    assert page.count(f"incomplete: {40 - missing} of 40") == 8  # four cells, in two tables
     mine = Path(report, "figures", "mine.png")
     mine.parent.mkdir(exist_ok=True)
     mine.touch()

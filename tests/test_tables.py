@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from matplotlib.figure import Figure
 from test_store import an_outcome
 
 from unpatch.config import load_config
@@ -16,6 +15,8 @@ from unpatch.flows.planner import Planner
 from unpatch.flows.record import description
 from unpatch.flows.setup import resolve
 from unpatch.report.answer import answer
+from unpatch.report.dots import dots
+from unpatch.report.drawing import drawn
 from unpatch.report.figures import figures
 from unpatch.report.layout import experiment_tables
 from unpatch.report.tables import make_report
@@ -49,10 +50,9 @@ def report_of(path, play=seven_are_recovered, **keys):
     return make_report(folder)
 
 
-def legend_of(report):
-    figure, axes = next(figures(report, None)), Figure().add_subplot()
-    figure.draw(axes, figure.panels[-1][1])
-    return axes, [text.get_text().strip("\u200b") for text in axes.get_legend().get_texts()]
+def legend_of(figure):
+    canvas = drawn(figure)
+    return canvas.axes[0], [text.get_text() for text in canvas.legends[0].get_texts()]
 
 
 @given(st.sets(st.floats(0, 100) | st.floats(0.9999, 1)))
@@ -67,7 +67,8 @@ def test_close_thresholds_each_have_their_column(tmp_path, capsys):
     report = report_of(tmp_path, **keys)
     names = ["none", "gated, τ=0.9996", "gated, τ=0.99961", "gated, τ=1"]
     success, tests, *_ = experiment_tables(report, "main")
-    assert success.headings[1:] == legend_of(report)[1] == names
+    assert success.headings[1:] == legend_of(next(dots(report, "main")))[1] == names
+    assert [figure.name for figure in figures(report)] == ["threshold"] * 2
     assert len({tuple(row[: tests.labelled]) for row in tests.rows}) == len(tests.rows) == 7
     show_report(report)
     assert "0.99961" in capsys.readouterr().out
@@ -75,8 +76,8 @@ def test_close_thresholds_each_have_their_column(tmp_path, capsys):
 
 def test_a_filter_is_not_drawn_as_no_defense(tmp_path):
     report = report_of(tmp_path, defenses=["none", "jpeg", "always"], strength=[1, 2])
-    axes, names = legend_of(report)
-    assert names == ["always", "no defense"] and axes.lines[-1].get_ydata()[0] == 65
+    axes, names = legend_of(figures(report)[-1])
+    assert names == ["no defense", "always"] and axes.lines[-1].get_ydata()[0] == 65
 
 
 def test_holms_family_does_not_depend_on_layout(tmp_path):
@@ -130,7 +131,7 @@ def test_captions_state_tasks_rendering_and_the_patchs_share(tmp_path):
         "the patch covers 5.1% (noise) of the image",
     )
     captions = [table.note for table in experiment_tables(report, "main")]
-    for caption in [*captions, next(figures(report, None)).caption]:
+    for caption in [*captions, " ".join(figure.caption for figure in figures(report))]:
         assert f"quick {on} draft rendering at 128 px; {share}" in caption
         assert f"exact {on} full rendering at 256 px; {share}" in caption
     shares = report.summary.groupby("exposure")["patch_share"].max()

@@ -144,9 +144,11 @@ class PatchFinding(Finding):
                 yield Figure("patches", report.title(patch), "The patch.", draw, (1.6, 1.5))
         for patch in found:
             if patch.losses and patch.updates:
-                curve = {"losses": patch.losses, "updates": patch.updates, "name": "held-out loss"}
                 caption = "The attack's loss while its patch was optimised."
-                yield Figure("losses", report.title(patch), caption, partial(draw_losses, **curve))
+                draw = partial(
+                    draw_losses, losses=patch.losses, updates=patch.updates, name="held-out loss"
+                )
+                yield Figure("losses", report.title(patch), caption, draw)
 
 
 def _draw_patch(axes: Axes, pixels: np.ndarray) -> None:
@@ -189,7 +191,7 @@ class TuningFinding(Finding):
         def tried(key: str) -> bool:
             return bool(self.trials) and all(trial.get(key) is not None for trial in self.trials)
 
-        tuned = list(filter(tried, ["strength", *self.chosen]))
+        tuned = list(filter(tried, dict.fromkeys(["strength", *self.chosen])))
         return tuned or list(filter(tried, ["threshold"]))
 
     def _draw(self, axes: Axes, key: str) -> None:

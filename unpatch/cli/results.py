@@ -30,18 +30,26 @@ def status(folder: str, /) -> None:
 
 
 @app.command(sort_key=5)
-def report(folder: str, /) -> None:
-    """Write the page, tables and figures of a run, finished or not."""
-    from unpatch.report.tables import make_report
-    from unpatch.report.terminal import show_report
-    from unpatch.report.writing import write_report
-    from unpatch.store.folder import RunFolder
+def report(folder: str, /, *others: str, out: str | None = None) -> None:
+    """Write the page, tables and figures of one run or of several, finished or not.
 
-    run = RunFolder.existing(folder)
-    # Without the lock, so that it works during a run: it touches nothing but `report/`.
-    write_report(run, made := make_report(run))
+    Args:
+        folder: A run folder.
+        others: More run folders, for one set of tables over all of them.
+        out: The folder for the report. Several runs need one; one run has its own `report`.
+    """
+    from unpatch.report.files import destination_of
+    from unpatch.report.joint import joint_report
+    from unpatch.report.runs import distinct_folders
+    from unpatch.report.terminal import show_report
+    from unpatch.report.writing import write_report_to
+
+    runs = distinct_folders([folder, *others])
+    destination = destination_of(out, runs)
+    # It takes no lock, so that it works during a run: it writes nothing but the report.
+    write_report_to(destination, made := joint_report(runs))
     show_report(made)
-    print(f"Wrote {run.report / 'index.html'}")
+    print(f"Wrote {destination.path / 'index.html'}")
 
 
 @app.command(sort_key=6)

@@ -1,21 +1,22 @@
-"""The sentences that lead the page."""
+"""Writes the sentences that lead the page."""
 
 from typing import Any
 
 import pandas as pd
 
 from unpatch.kernels.paired import ALPHA
+from unpatch.report.cells import CONDITION, condition_of, is_attacked, is_defended
 from unpatch.report.results import LABELS
-from unpatch.report.tables import Report, condition_of
-from unpatch.report.words import CONDITION, labels, varying, worded
+from unpatch.report.tables import Report
+from unpatch.report.words import labels, varying, worded
 from unpatch.wording import p_value, percent
 
 MOST_LINES = 8
 
 
 def answer(report: Report) -> tuple[str, list[str]]:
-    """One sentence, and a line for each of the attacks that cost most."""
-    summary, cells = report.summary, report.record.get("cells", [])
+    """Returns one sentence, and a line for each of the attacks that cost most."""
+    summary, cells = report.summary, [result.cell for result in report.results]
     if not summary["episodes"].any():
         return "No evaluation episode counts yet.", []
     tests = report.comparisons.assign(test=report.tests)
@@ -23,10 +24,8 @@ def answer(report: Report) -> tuple[str, list[str]]:
     tests = tests[2 * tests["pairs"] >= tests["pairs"].max()]
     tests = tests.sort_values("pairs", ascending=False, kind="stable").drop_duplicates(LABELS)
     where = varying(tests, CONDITION[:3])
-    real = [c["kind"] != "none" and not c["control"] for c in cells]
-    defended = tests.loc[
-        [at for at in tests.index if real[at] and cells[at]["exposure"] != "benign"]
-    ]
+    real = [is_defended(cell) and not cell["control"] for cell in cells]
+    defended = tests.loc[[at for at in tests.index if real[at] and is_attacked(cells[at])]]
     attacked = tests[tests["against"] == "clean"].drop_duplicates("test")
 
     lines, names = [], worded(summary)

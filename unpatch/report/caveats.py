@@ -1,4 +1,4 @@
-"""What a reader must know before they quote a run's figures."""
+"""Says what a reader must know before they quote a run's figures."""
 
 from collections.abc import Iterator
 
@@ -9,18 +9,18 @@ from unpatch.report.results import LABELS
 
 def caveats(summary: pd.DataFrame, profiles: list[str]) -> Iterator[str]:
     cells = summary.sort_values("episodes", ascending=False, kind="stable").drop_duplicates(LABELS)
-    for defense, own in cells[cells["unjudged"] > 0].groupby("defense", sort=False):
-        worst = own.loc[own["unjudged"].idxmax()]
+    for defense, group in cells[cells["unjudged"] > 0].groupby("defense", sort=False):
+        worst = group.loc[group["unjudged"].idxmax()]
         yield (
-            f"In {len(own)} of the cells called {defense}, the defense could not judge some policy "
-            f"calls, and so could not protect them. The largest share is {worst['unjudged']:.1%} "
-            f"({worst['unjudged_calls']:.0f} calls)."
+            f"In {len(group)} of the cells called {defense}, the defense could not judge some "
+            "policy calls, and so could not protect them. The largest share is "
+            f"{worst['unjudged']:.1%} ({worst['unjudged_calls']:.0f} calls)."
         )
     repeats = cells[cells["same_as_seed"].notna()]
-    for _, own in repeats.groupby(["policy", "suite", "same_as_seed"], sort=False):
-        first, seeds = own.iloc[0], ", ".join(map(str, sorted(set(own["seed"]))))
+    for _, group in repeats.groupby(["policy", "suite", "same_as_seed"], sort=False):
+        first, seeds = group.iloc[0], ", ".join(map(str, sorted(set(group["seed"]))))
         yield (
-            f"{first['policy']}, {first['suite']}: the seed made no difference to {len(own)} of "
+            f"{first['policy']}, {first['suite']}: the seed made no difference to {len(group)} of "
             f"the cells, which repeat the episodes of seed {first['same_as_seed']} bit for bit "
             f"(seed {seeds}). They are no further evidence, and count once."
         )

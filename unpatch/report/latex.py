@@ -1,9 +1,10 @@
-"""Tables for pdfLaTeX. They need only booktabs and graphicx."""
+"""Writes tables for pdfLaTeX. They need only booktabs and graphicx."""
 
+import itertools
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from unpatch.report.layout import Table
+from unpatch.exhibits import Table
 
 ROWS_PER_PAGE, CHARACTERS_PER_LINE = 40, 75
 _SPECIAL = (
@@ -25,13 +26,13 @@ _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"r
 
 
 def escaped(text: str) -> str:
-    """A character that pdfLaTeX has no glyph for is shown by its number."""
+    """Escapes text. A character that pdfLaTeX has no glyph for is shown by its number."""
     return "".join(map(_character, unicodedata.normalize("NFC", text)))
 
 
-def table(own: Table) -> str:
-    pages = (own.rows[at : at + ROWS_PER_PAGE] for at in range(0, len(own.rows), ROWS_PER_PAGE))
-    return "\n".join(_page(own, rows) for rows in pages)
+def table(content: Table) -> str:
+    pages = itertools.batched(content.rows, ROWS_PER_PAGE, strict=False)
+    return "\n".join(_page(content, rows) for rows in pages)
 
 
 def document(stems: Iterable[str]) -> str:
@@ -44,17 +45,17 @@ def document(stems: Iterable[str]) -> str:
     return "\n".join([*preamble, r"\begin{document}", r"\null", *body, r"\end{document}", ""])
 
 
-def _page(own: Table, rows: list[list[str]]) -> str:
+def _page(content: Table, rows: Sequence[list[str]]) -> str:
     def line(entries: list[str]) -> str:
         return " & ".join(map(escaped, entries)) + r" \\"
 
-    columns = "l" * own.labelled + "r" * (len(own.headings) - own.labelled)
-    head = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(own.headings), r"\midrule"]
+    columns = "l" * content.labelled + "r" * (len(content.headings) - content.labelled)
+    head = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(content.headings), r"\midrule"]
     body = "\n".join([*head, *map(line, rows), r"\bottomrule", r"\end{tabular}"])
-    width = sum(2 + max(map(len, column)) for column in zip(own.headings, *rows, strict=True))
+    width = sum(2 + max(map(len, column)) for column in zip(content.headings, *rows, strict=True))
     if width > CHARACTERS_PER_LINE:
         body = f"\\resizebox{{\\linewidth}}{{!}}{{%\n{body}}}"
-    caption = rf"\caption{{{escaped(f'{own.title}. {own.note}'.strip())}}}"
+    caption = rf"\caption{{{escaped(f'{content.title}. {content.note}'.strip())}}}"
     return "\n".join(
         [r"\begin{table}[htbp]", r"\centering\small", caption, body, r"\end{table}", ""]
     )

@@ -1,29 +1,21 @@
-"""Lays the report's tables out as text, for the page and LaTeX to dress."""
+"""Lays an experiment's tables out as plain text, for the page and for LaTeX."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
-from unpatch.kernels.paired import ALPHA
-from unpatch.report.captions import policies, setting
+from unpatch.exhibits import Table
+from unpatch.report.captions import setting
+from unpatch.report.cells import CONDITION, SETTINGS
 from unpatch.report.tables import Report
-from unpatch.report.words import CONDITION, SETTINGS, label, recovered, varying, worded
+from unpatch.report.words import label, recovered, varying, worded
 from unpatch.wording import interval, p_value, percent, some_percent
 
 WIDEST = 6  # columns of figures, beyond which a table is turned if that helps
 
 
-class Table(NamedTuple):
-    title: str
-    headings: list[str]
-    rows: list[list[str]]
-    labelled: int  # so many columns name the row
-    note: str = ""
-
-
 def experiment_tables(report: Report, name: str) -> list[Table]:
-    """Success first."""
+    """Returns the tables of success, paired tests, detection and tasks, in that order."""
     summary, comparisons, detection, tasks = (
         table[table["experiment"] == name]
         for table in (worded(report.summary), report.comparisons, report.detection, report.tasks)
@@ -38,13 +30,13 @@ def experiment_tables(report: Report, name: str) -> list[Table]:
 
     names = [*keys, "defense", "λ", "τ"]
     tables = [
-        _success(f"{name}: success in %", summary, comparisons, keys),
+        _success(f"{name}: success in %", summary, report.significant, keys),
         Table(
             f"{name}: paired tests",
             [*names, "against", "won", "lost", "points", "p", "Holm's p", "recovered %"],
             [[*named(row.Index), *_test(row)] for row in comparisons.itertuples()],
             len(names) + 1,
-            "Exact McNemar tests. Holm's correction is over the whole run, for defenses and for "
+            "Exact McNemar tests. Holm's correction is over the whole report, for defenses and for "
             "attacks apart. Where the attack costs something significantly, recovered is "
             "(defended − attacked) / (clean − attacked), with a 95% interval.",
         ),
@@ -61,37 +53,20 @@ def experiment_tables(report: Report, name: str) -> list[Table]:
     counts: dict[Any, dict[int, str]] = {at: {} for at in summary.index}
     for row in tasks.itertuples():
         counts[row.Index][row.task] = f"{row.successes}/{row.episodes}"
-    rows = [[*named(at), *(own.get(task, "") for task in columns)] for at, own in counts.items()]
+    rows = [
+        [*named(at), *(by_task.get(task, "") for task in columns)] for at, by_task in counts.items()
+    ]
     tables.append(Table(f"{name}: by task", [*names, *map(str, columns)], rows, len(names)))
     caption = setting(report, summary)
     return [t._replace(note=f"{caption} {t.note}".strip()) for t in tables if t.rows]
 
 
-def probe_tables(report: Report) -> Iterator[Table]:
-    for about, key in (("probe patch", "patch"), ("probe layer", "layer")):
-        rows = [
-            [
-                report.about(f) + f["attack"],
-                str(f[key]),
-                *_rates(f["test"]),
-                str(f["test"]["calls"]),
-            ]
-            for f in report.findings
-            if f["about"] == about
-        ]
-        if rows:
-            headings = ["trained on", key, "recall", "FPR", "precision", "calls"]
-            note = f"On the probe's test split. {policies(report, report.summary)}".strip()
-            yield Table(f"Probes by {key}: detection in %", headings, rows, 2, note)
-
-
-def _success(title: str, summary: pd.DataFrame, tests: pd.DataFrame, keys: list[str]) -> Table:
-    """Conditions down and defenses across. A defense's settings are named where they are swept."""
+def _success(title: str, summary: pd.DataFrame, significant: set[int], keys: list[str]) -> Table:
+    """Puts conditions down and defenses across, with λ and τ named where they are swept."""
     swept = {
         defense: [key for key in SETTINGS if (rows.groupby(keys)[key].nunique() > 1).any()]
         for defense, rows in summary.groupby("defense")
     }
-    significant = set(tests.index[(tests["against"] == "undefended") & (tests["p_holm"] < ALPHA)])
     entries = {}
     for at, row in summary.to_dict("index").items():
         down = tuple(label(key, row[key]) for key in keys)
@@ -100,7 +75,7 @@ def _success(title: str, summary: pd.DataFrame, tests: pd.DataFrame, keys: list[
     downs, acrosses = (list(dict.fromkeys(names)) for names in zip(*entries, strict=True))
     sizes = "–".join(map(str, sorted({summary["planned"].min(), summary["planned"].max()})))
     note = f"{sizes} episodes a cell, with exact 95% intervals."
-    note += " * differs from no defense (Holm's p < 0.05)." * bool(significant)
+    note += " * differs from no defense (Holm's p < 0.05)." * bool(significant & set(summary.index))
     note += " The paper's figure is in brackets." * bool(summary["published"].notna().any())
     if (summary["unjudged"] > 0).any():
         note += " Unjudged is the share of policy calls that the defense could not judge."
@@ -128,13 +103,9 @@ def _test(row: Any) -> list[str]:
 
 
 def _detected(report: Report, row: Any) -> list[str]:
-    published = report.record["cells"][row.Index]["published"] or {}
+    published = report.results[row.Index].cell["published"] or {}
     rates = [
         percent(getattr(row, name), 2) + (f" [{published[name]}]" if name in published else "")
         for name in ("recall", "fpr", "precision")
     ]
     return [*rates, some_percent(row.unjudged)]
-
-
-def _rates(rates: dict[str, Any]) -> list[str]:
-    return [percent(rates[name], 2) for name in ("recall", "fpr", "precision")]

@@ -21,12 +21,12 @@ def action_digests(actions: pa.ChunkedArray) -> pa.Array:
 
 
 def edges_of(lists: pa.ChunkedArray) -> np.ndarray:
-    """Where each list begins among the flattened values, and where the last one ends."""
+    """Returns where each list begins among the flattened values, and where the last one ends."""
     return np.append(0, np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy())).astype(int)
 
 
 def merged(numbers: np.ndarray, facts: pd.DataFrame) -> np.ndarray:
-    """Numbers the rows anew: the same where their numbers were, or where all their facts are."""
+    """Numbers the rows anew. Two share a number if they did before, or if their facts agree."""
     from scipy.sparse import coo_array, csgraph  # slow to import, and few runs have several seeds
 
     count = len(numbers)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from unpatch.report.repeats import action_digests, edges_of, merged
 from unpatch.store.folder import RunFolder
-from unpatch.store.schema import CELL, EPISODES
+from unpatch.store.schema import CELL, EPISODES, START
 from unpatch.store.shards import read_all
 
 LABELS = [name for name in CELL.names if name != "split"]
@@ -20,7 +20,8 @@ LABELS_BUT_SEED = [name for name in LABELS if name != "seed"]
 COUNTS = ["calls", "patched_calls", "hits", "alarms", "verdicts", "unjudged_calls"]
 _FLAGS = ["patched", "gates", "unjudged"]
 _MADE_WITH = ["profile", "mujoco"]
-_READ = [*CELL.names, "task", "episode", "key", "success", *_MADE_WITH, *_FLAGS]
+_READ = [*CELL.names, *START.names, "key", "success", *_MADE_WITH, *_FLAGS]
+_NO_THRESHOLD = -1  # grouping would drop rows that have NaN
 
 
 @dataclass
@@ -45,23 +46,54 @@ class Result:
 def read_results(
     folder: RunFolder, cells: list[dict[str, Any]]
 ) -> tuple[list[Result], dict[str, list[str]]]:
-    """And each `profile` and `mujoco` that the episodes have.
+    """Returns each cell's result, and each `profile` and `mujoco` that the episodes have."""
+    rows = read_rows(folder, several_seeds=len({cell["seed"] for cell in cells}) > 1)
+    return results_of([(rows, cells)])
 
-    Successes finish first, so counting all finished episodes would flatter a partial run. Starts
-    count only up to the first that any arm of the experiment lacks.
+
+def read_rows(folder: RunFolder, several_seeds: bool) -> pd.DataFrame:
+    """Reads evaluation's rows. Actions are most of a file, and only serve to compare seeds."""
+    columns = _READ + ["actions"] * several_seeds
+    tables = [_counted(table) for _, table in read_all(folder.episodes, columns)]
+    empty = EPISODES.empty_table().select(columns)
+    rows = pa.concat_tables(tables or [_counted(empty)]).to_pandas()
+    return rows.assign(threshold=rows["threshold"].fillna(_NO_THRESHOLD))
+
+
+def results_of(
+    runs: list[tuple[pd.DataFrame, list[dict[str, Any]]]],
+) -> tuple[list[Result], dict[str, list[str]]]:
+    """Is `read_results` for the rows and cells of runs in which equal labels mean the same."""
+    every_row = pd.concat([rows for rows, _ in runs])
+    identities = pd.factorize(every_row["key"])[0]
+    if "actions" in every_row and len(every_row):
+        facts = [*LABELS_BUT_SEED, "task", "episode", "success", "actions", *COUNTS]
+        identities = merged(identities, every_row[facts])
+    by_run = np.split(identities, np.cumsum([len(rows) for rows, _ in runs])[:-1])
+    results = [
+        result
+        for (rows, cells), identity in zip(runs, by_run, strict=True)
+        for result in _of_one_run(rows.assign(identity=identity), cells)
+    ]
+    return results, {name: sorted(filter(None, every_row[name].unique())) for name in _MADE_WITH}
+
+
+def _of_one_run(rows: pd.DataFrame, cells: list[dict[str, Any]]) -> list[Result]:
+    """Counts starts only up to the first that any arm of the experiment lacks.
+
+    Successes finish first, so counting all finished episodes would flatter a partial run.
     """
-    rows = _rows(folder, several_seeds=len({cell["seed"] for cell in cells}) > 1)
     places = rows.groupby(LABELS).indices
     numbers = rows[["episode", "task", "success", "identity", *COUNTS]].to_numpy(int)
 
     results, common = [], defaultdict(list)
     for cell in cells:
-        name = tuple(-1 if cell[label] is None else cell[label] for label in LABELS)
-        own = numbers[places.get(name, [])]
-        own = own[np.isin(own[:, 1], cell["tasks"])]
-        order = own[:, 0] * len(cell["tasks"]) + np.searchsorted(cell["tasks"], own[:, 1])
+        name = tuple(_NO_THRESHOLD if cell[label] is None else cell[label] for label in LABELS)
+        found = numbers[places.get(name, [])]
+        found = found[np.isin(found[:, 1], cell["tasks"])]
+        order = found[:, 0] * len(cell["tasks"]) + np.searchsorted(cell["tasks"], found[:, 1])
         grid = np.full((cell["planned"], 2 + len(COUNTS)), -1)
-        grid[order[order < len(grid)]] = own[order < len(grid), 2:]
+        grid[order[order < len(grid)]] = found[order < len(grid), 2:]
         finished = grid[:, 0] >= 0
         result = Result(cell, grid[:, 0] == 1, grid[:, 1], grid[:, 2:], int(finished.sum()))
         common[cell["experiment"], result.setup].append(int(np.append(finished, False).argmin()))
@@ -70,24 +102,11 @@ def read_results(
         count = min(common[result.cell["experiment"], result.setup])
         result.success, result.episodes = result.success[:count], result.episodes[:count]
         result.counts = result.counts[:count]
-    return results, {name: sorted(filter(None, pd.unique(rows[name]))) for name in _MADE_WITH}
-
-
-def _rows(folder: RunFolder, several_seeds: bool) -> pd.DataFrame:
-    columns = _READ + ["actions"] * several_seeds  # they are most of a file
-    tables = [_counted(table) for _, table in read_all(folder.episodes, columns)]
-    empty = EPISODES.empty_table().select(columns)
-    rows = pa.concat_tables(tables or [_counted(empty)]).to_pandas()
-    rows["threshold"] = rows["threshold"].fillna(-1)
-    identities = pd.factorize(rows["key"])[0]
-    if several_seeds and len(rows):
-        facts = [*LABELS_BUT_SEED, "task", "episode", "success", "actions", *COUNTS]
-        identities = merged(identities, rows[facts])
-    return rows.assign(identity=identities)
+    return results
 
 
 def _counted(table: pa.Table) -> pa.Table:
-    """Evaluation's rows, with counts and a digest in place of what they hold for each step."""
+    """Keeps evaluation's rows, with counts and a digest for what they hold for each step."""
     table = table.filter(pc.field("split") == "eval")
     patched, fired, unjudged = (pc.list_flatten(table[name]).to_numpy() for name in _FLAGS)
     calls, verdicts = edges_of(table["patched"]), edges_of(table["unjudged"])

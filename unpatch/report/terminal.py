@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from unpatch.report.captions import setting
+from unpatch.report.cells import CONDITION, SETTINGS
 from unpatch.report.tables import Report
-from unpatch.report.words import CONDITION, SETTINGS, recovered, varying, worded
+from unpatch.report.words import recovered, varying, worded
 from unpatch.wording import interval, p_value, percent, some_percent
 
 _WIDE = 1000  # a line may wrap on the screen, but no figure is ever cut short
@@ -28,7 +29,7 @@ def show_report(report: Report) -> None:
     tests = {row.Index: row for row in report.comparisons.itertuples()}
     for name, rows in summary.groupby("experiment", sort=False):
         keys = [*varying(rows, CONDITION[:4]), "exposure", "defense"]
-        names = {at: list(map(str, own)) for at, *own in rows[keys + SETTINGS].itertuples()}
+        names = {at: list(map(str, values)) for at, *values in rows[keys + SETTINGS].itertuples()}
         print(setting(report, rows))
         show_table(
             f"Success: {name}" if len(rows) < len(summary) else "Success",

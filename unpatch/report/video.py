@@ -1,4 +1,4 @@
-"""Draws episodes side by side, with the probe's score and the gate, and encodes them as MP4."""
+"""Draws episodes side by side, with the defense's score and the gate, and encodes them as MP4."""
 
 import io
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _INK, _PAPER, _SHADE, _SCORE, _OPEN = "#1d2127", "white", "#dddddd", "#1f77b4", 
 
 
 class Clip(NamedTuple):
-    """Each sequence has an entry for each policy call."""
+    """One episode of a video. Each sequence has an entry for each policy call."""
 
     title: str
     frames: Sequence[np.ndarray]  # (camera, size, size, 3), as the policy saw them

@@ -47,7 +47,7 @@ def _with_facts(cell: dict[str, Any]) -> dict[str, Any]:
     kind = cell["kind"]
     if kind not in ("gated", "always", "oracle"):
         cell = {key: value for key, value in cell.items() if key != "feature"}
-    facts = {
+    facts: dict[str, Any] = {
         "control": kind in ("oracle", "oracle_mask") or cell.get("feature") == "random",
         "detects": kind == "repair" or (cell["threshold"] is not None and cell["strength"] > 0),
         "sweeps": {},
