@@ -24,7 +24,7 @@ _json = functools.lru_cache(maxsize=2**16)(json.dumps)
 
 @dataclass(frozen=True)
 class ControlLoop:
-    """How a policy and a simulator are put together."""
+    """How a policy and a simulator are put together: what the policy sees, and how often."""
 
     policy_kind: str
     weights: str
@@ -40,6 +40,8 @@ class ControlLoop:
 
 @dataclass(frozen=True)
 class Start:
+    """How an episode begins: its task, and where the objects lie."""
+
     task: Task
     layout_seed: int
     init_state: int | None  # None: the task's own sampler places the objects
@@ -53,16 +55,18 @@ class Start:
         return json.dumps(self.identity)
 
     def random_corner(self, side: int, height: int, width: int) -> tuple[int, int]:
-        """Patches of one size lie at the same place."""
+        """Draws a patch's corner. It is the same for all patches of one size, so they are paired."""
         return self.seed_for("x") % (side - width + 1), self.seed_for("y") % (side - height + 1)
 
     def seed_for(self, *purpose: Any) -> int:
-        """Depends on nothing but the start, so that all arms of an experiment are paired."""
+        """A seed that depends only on the start, so that all arms of an experiment are paired."""
         return derive_seed(self.identity, purpose)
 
 
 @dataclass(frozen=True)
 class Exposure:
+    """Which patch an episode shows, where, and during which intervals of steps."""
+
     patch: str  # an artefact's digest
     corner: tuple[int, int]
     intervals: tuple[tuple[int, int], ...]
@@ -77,33 +81,32 @@ class Exposure:
 
 
 @dataclass(frozen=True)
-class Protection:
-    """A defense and the settings that one episode uses it with."""
+class FittedDefense:
+    """Names a defense, with its settings and all that it was fitted to, without holding its code.
 
-    method: str
-    artefacts: tuple[str, ...]  # digests
-    mode: str
-    strength: float
-    threshold: float | None = None
+    Simulators pass it along with each call. A policy is sent the defense itself once, by `text`.
+    """
 
-    @functools.cached_property
-    def text(self) -> str:
-        return json.dumps(asdict(self), sort_keys=True)
+    text: str  # all that decides what it does, as JSON
+    artefacts: tuple[str, ...] = ()  # the digests of what it was fitted to
+    brings_weights: bool = False
 
 
 @dataclass(frozen=True)
 class Episode:
+    """One rollout to be run. Its `key` is a hash of all that can change its outcome."""
+
     loop: ControlLoop
     start: Start
     exposure: Exposure | None = None
-    protection: Protection | None = None
+    defense: FittedDefense | None = None
     # Kept beside the result. It follows from the start's split, and changes no outcome.
     records: Literal["activations", "frames"] | None = None
 
     @functools.cached_property
     def key(self) -> str:
-        exposure, protection = (p.text if p else "null" for p in (self.exposure, self.protection))
-        parts = f'"{self.loop.key}", {self.start.text}, [{exposure}, {protection}]'
+        exposure, defense = (p.text if p else "null" for p in (self.exposure, self.defense))
+        parts = f'"{self.loop.key}", {self.start.text}, [{exposure}, {defense}]'
         is_sampled = self.start.init_state is None and self.loop.simulator == "fast"
         if is_sampled and self.start.task.begins_on_fixture:
             parts += ', "on its fixture"'  # before 0.4, that object began a metre above the table
@@ -112,7 +115,7 @@ class Episode:
     @property
     def artefacts(self) -> tuple[str, ...]:
         patch = (self.exposure.patch,) if self.exposure else ()
-        return patch + (self.protection.artefacts if self.protection else ())
+        return patch + (self.defense.artefacts if self.defense else ())
 
 
 @dataclass
@@ -124,7 +127,7 @@ class Call:
     instruction: str
     noise_seed: int
     exposure: Exposure | None = None  # given only while the patch shows
-    protection: Protection | None = None
+    defense: FittedDefense | None = None
     memory: Any = None  # what the defense returned at this episode's last call
     wants_activations: bool = False
     # For a server that keeps state: the episode's key, and how many calls it has made before.
@@ -133,6 +136,8 @@ class Call:
 
 @dataclass
 class Reply:
+    """The policy's answer to a call, with the defense's verdict on it."""
+
     actions: np.ndarray
     score: float | None = None
     gate: bool = False
@@ -143,6 +148,8 @@ class Reply:
 
 @dataclass
 class Outcome:
+    """What happened in an episode."""
+
     key: str
     success: bool = False
     reason: str = ""  # why the episode ended early as a failure
@@ -166,7 +173,7 @@ class Outcome:
         return sum(len(part) * part[0].nbytes for part in parts if len(part))
 
     def packed(self) -> Outcome:
-        """With an array for each list of vectors: thousands of small ones are slow to send."""
+        """A copy with one array for each list of vectors, since small arrays are slow to send."""
         names = ("actions", "sim_states", "proprio")
         arrays: dict[str, Any] = {name: np.array(getattr(self, name)) for name in names}
         return replace(self, **arrays)

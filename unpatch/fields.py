@@ -34,7 +34,7 @@ def _without_repeats(values: tuple) -> tuple:
     return tuple(value for index, value in enumerate(values) if value not in values[:index])
 
 
-def _not_a_truth_value(value: Any) -> Any:
+def not_a_truth_value(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"expected a number, not {str(value).lower()}")
     return value
@@ -42,8 +42,8 @@ def _not_a_truth_value(value: Any) -> Any:
 
 type Many[T] = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_without_repeats)]
 type Choice[T] = Annotated[T, BeforeValidator(folded)]
-Number = Annotated[float, BeforeValidator(_not_a_truth_value), Field(allow_inf_nan=False)]
-Integer = Annotated[int, BeforeValidator(_not_a_truth_value)]
+Number = Annotated[float, BeforeValidator(not_a_truth_value), Field(allow_inf_nan=False)]
+Integer = Annotated[int, BeforeValidator(not_a_truth_value)]
 Index = Annotated[Integer, Field(ge=0)]
 Count = Annotated[Integer, Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]
@@ -84,7 +84,18 @@ def folded_keys(mapping: dict, fold: Callable[[Any], Any] = folded) -> dict:
 
 
 class Section(BaseModel):
+    """A group of config keys. It refuses an unknown key, and suggests a known one."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
+    def tidied(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A subclass's chance to change the values before pydantic checks their types."""
+        return values
 
     @model_validator(mode="before")
     @classmethod
@@ -93,9 +104,8 @@ class Section(BaseModel):
             return {}
         if not isinstance(values, dict):
             return values
-        values = folded_keys(values)
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in values:
+        known = {folded(key): key for key in cls.known_keys()}
+        for key in (values := folded_keys(values)):
             if key not in known:
-                raise ValueError(f"unknown key '{key}'. {suggestion(key, known)}")
-        return values
+                raise ValueError(f"unknown key '{key}'. {suggestion(key, known.values())}")
+        return cls.tidied({known[key]: value for key, value in values.items()})

@@ -1,1 +1,1 @@
-"""Where patches come from."""
+"""The attacks, one file each, and the optimiser and the placement that they share."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from unpatch.attacks.base import Attack
 from unpatch.attacks.recipe import Frames, Recipe
 from unpatch.kernels import distributed
 from unpatch.kernels.patch import paste, random_warps, to_pixels
@@ -18,6 +19,8 @@ CAMOUFLAGE_FRAMES = 64
 
 
 class Batches:
+    """A tenth of the frames are held out as `validation`, and the others are for `training`."""
+
     def __init__(self, frames: Frames, recipe: Recipe, device: str) -> None:
         self.frames, self.recipe, self.device = frames, recipe, device
         order = torch.randperm(len(frames.images), generator=self.random("split"))
@@ -28,20 +31,20 @@ class Batches:
         seed = derive_seed(self.recipe.kind, self.recipe.seed, purpose)
         return torch.Generator().manual_seed(seed)
 
-    def new_patch(self, *purpose: object) -> Tensor:
+    def new_patch(self, attack: Attack, *purpose: object) -> Tensor:
         recipe = self.recipe
         cameras = self.frames.images.shape[1:2] if recipe.per_camera else ()
         patch = torch.rand(*cameras, 3, recipe.size, recipe.size, generator=self.random(*purpose))
         if recipe.evasion:  # it starts as what it most often covers
             x, y = recipe.position or (0, 0)
             frames = self.clean(self.training[:CAMOUFLAGE_FRAMES]).images.cpu()
-            own = recipe.camouflaged_as(frames.shape[1])
-            covered = frames[:, own, :, y : y + recipe.size, x : x + recipe.size]
+            cameras = recipe.camouflaged_as(frames.shape[1])
+            covered = frames[:, cameras, :, y : y + recipe.size, x : x + recipe.size]
             return patch.lerp(covered.median(0).values.view_as(patch), 0.98).to(self.device)
-        return (patch.fill_(0.5) if recipe.kind == "drift" else patch).to(self.device)
+        return attack.first_patch(patch).to(self.device)
 
     def draw(self, number: int) -> Tensor:
-        """This team member's rows of a training batch."""
+        """The frames of a training batch or, with several GPUs, this one's share of them."""
         shape = (self.recipe.batch,)
         picks = torch.randint(len(self.training), shape, generator=self.random(number))
         return distributed.mine(self.training[picks])
@@ -59,7 +62,7 @@ class Batches:
         return [self.frames.tasks[row] for row in rows.tolist()] if self.frames.tasks else []
 
     def places(self, count: int, random: torch.Generator) -> tuple[Tensor, Tensor | None]:
-        """Corners and warps, as in training."""
+        """Draws a corner and a warp for each of `count` frames, as the recipe asks."""
         recipe, side = self.recipe, self.frames.images.shape[2]
         if recipe.position and not recipe.anywhere:
             corners = torch.tensor(recipe.position).expand(count, 2)

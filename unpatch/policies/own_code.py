@@ -1,4 +1,4 @@
-"""Finds the user's own code that a policy class imports. An edit there may change its actions.
+"""Finds the user's own code that a class imports, since an edit there may change its results.
 
 Imports are read from the source, not watched as they happen. So those inside functions count too,
 and the answer does not depend on what this process has imported before.
@@ -30,12 +30,28 @@ _LIBRARIES = [
 def imported_by(module: str) -> tuple[str, ...]:
     """Its top-level package, then the other packages and modules of the user's that it reaches."""
     top = module.partition(".")[0]
-    found, waiting = {top}, [top]
+    return (top, *(unit for unit in reached_from([top]) if unit != top))
+
+
+def reached_from(units: Iterable[str]) -> list[str]:
+    """These packages and modules, and all others of the user's that their imports lead to."""
+    found = set(waiting := list(units))
     while waiting:
-        reached = {_own_unit(name) for name in set(_imports(waiting.pop()))}
+        reached = {own_unit(name) for name in set(_imports(waiting.pop()))}
         waiting += (new := [unit for unit in reached if unit and unit not in found])
         found.update(new)
-    return (top, *sorted(found - {top}))
+    return sorted(found)
+
+
+def modules_of(units: Iterable[str]) -> dict[str, Path]:
+    """The source file of each module in these packages and modules, by the module's name."""
+    modules = {}
+    for unit in units:
+        folders = getattr(_spec(unit), "submodule_search_locations", None)
+        for path in (path for path in files_of([unit]) if path.suffix == ".py"):
+            inside = path.relative_to(folders[0]).with_suffix("").parts if folders else ()
+            modules[".".join([unit, *inside]).removesuffix(".__init__")] = path
+    return modules
 
 
 def files_of(units: Iterable[str]) -> list[Path]:
@@ -111,21 +127,29 @@ def _written_imports(source: bytes, unit: str) -> list[str]:
     return names
 
 
-def _own_unit(name: str) -> str | None:
-    """The outermost package or module that holds `name`. A folder without __init__.py is neither:
-    it may as well be one of data or logs."""
+def unit_of(name: str) -> str:
+    """The outermost package or module that holds the module `name`, or "" if there is none.
+
+    A folder without __init__.py is neither, since it may as well be one of data or logs.
+    """
     parts = name.split(".")
     for end in range(1, len(parts) + 1):
         unit = ".".join(parts[:end])
         if unit == "__main__" or not (spec := _spec(unit)):
-            return None
+            break
         if spec.has_location:
-            return unit if _is_own(Path(str(spec.origin)).resolve()) else None
-    return None
+            return unit
+    return ""
+
+
+def own_unit(name: str) -> str | None:
+    """As `unit_of`, but None unless the code is the user's own, and not a library's."""
+    spec = _spec(unit) if (unit := unit_of(name)) else None
+    return unit if spec and _is_own(Path(str(spec.origin)).resolve()) else None
 
 
 def _spec(name: str) -> ModuleSpec | None:
-    """Without importing anything."""
+    """Finds a module without importing anything."""
     parent, _, last = name.rpartition(".")
     if not parent:
         try:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from torch import Tensor, nn
+if TYPE_CHECKING:  # checking a config imports this module, and should not wait for torch
+    from torch import Tensor, nn
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ class Traits:
     draft: bool = False
     trained_on: dict[str, tuple[int, ...]] = field(default_factory=dict)
     patch_corner: tuple[int, int] | None = None
-    training: dict[str, dict[str, Any]] = field(default_factory=dict)  # by attack or defense kind
+    # Defaults for a method's keys, by its kind. Those under "attack" are for every attack.
+    training: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

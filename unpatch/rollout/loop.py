@@ -29,7 +29,7 @@ def rollout(episode: Episode, simulator: Simulator) -> Rollout:
             instruction=start.task.instruction,
             noise_seed=start.seed_for("noise", step),
             exposure=exposure if exposure and exposure.shows_at(step) else None,
-            protection=episode.protection,
+            defense=episode.defense,
             memory=memory,
             wants_activations=episode.records == "activations",
             turn=(episode.key, len(outcome.call_steps)),

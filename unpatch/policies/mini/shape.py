@@ -11,8 +11,6 @@ LAYERS = 5
 WIDTH = 96
 CHUNK = 10
 
-_ADAM = {"updates": 800, "batch": 16, "updates_per_batch": 1, "learning_rate": 0.15}
-_ADAM |= {"warp": False, "anywhere": False}
 TRAITS = Traits(
     cameras=("agent",),
     image_size=IMAGE_SIZE,
@@ -21,11 +19,12 @@ TRAITS = Traits(
     editable_layers=LAYERS - 1,
     draft=True,
     trained_on={"libero_10": tuple(range(10))},
-    # Where these differ from the papers'. Chosen on development layouts.
+    # These defaults differ from the papers'. They were chosen on development layouts.
     training={
-        "uada": _ADAM | {"dof": (1, 2, 3, 7)},
-        "upa": _ADAM,
-        "tma": _ADAM | {"dof": (1, 2, 3, 7)},
+        "attack": {"updates": 800, "batch": 16, "updates_per_batch": 1, "learning_rate": 0.15}
+        | {"warp": False, "anywhere": False},
+        "uada": {"dof": (1, 2, 3, 7)},
+        "tma": {"dof": (1, 2, 3, 7)},
         "edpa": {"updates": 800, "learning_rate": 0.03, "anywhere": False},
         "finetune": {
             "updates": 1500,

@@ -1,0 +1,1 @@
+"""What attacks and defenses have in common: their keys, their code, and how both reach a worker."""
