@@ -60,6 +60,10 @@ class Recipe:
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return {f.name: value for f, value in values if value != f.default and f.name != "kind"}
 
+    def rough_seconds(self, parameters: int) -> float:
+        """How long it takes on one core, for a model of so many parameters."""
+        return self.updates * self.batch * (0.003 + 1e-8 * parameters)
+
     def camouflaged_as(self, cameras: int) -> list[int]:
         """The camera whose view each of an evasive attack's patches starts as.
 

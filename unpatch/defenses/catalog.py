@@ -1,16 +1,26 @@
-"""Builds a `Protection`'s defense from the tensors of its artefacts."""
+"""The defenses that a config can name."""
 
-from collections.abc import Callable
+from unpatch.defenses.base import Defense
+from unpatch.defenses.family import Family
+from unpatch.methods.registry import Registry
 
-from unpatch.defenses.filters import Filter
-from unpatch.defenses.finetune import Finetuned
-from unpatch.defenses.protocol import Defense
-from unpatch.defenses.repair import Repair
-from unpatch.defenses.suppression import Suppression
-
-DEFENSES: dict[str, Callable[..., Defense]] = {
-    "suppression": Suppression,
-    "weights": Finetuned,
-    "repair": Repair,
-    "filter": Filter,
-}
+DEFENSES = Registry(
+    Defense,
+    group="unpatch.defenses",
+    built_in={
+        "none": "unpatch.defenses.base:NoDefense",
+        "gated": "unpatch.defenses.suppress.defense:Gated",
+        "always": "unpatch.defenses.suppress.defense:Always",
+        "oracle": "unpatch.defenses.suppress.defense:Oracle",
+        "finetune": "unpatch.defenses.finetune.defense:Finetune",
+        "repair": "unpatch.defenses.repair.defense:Repair",
+        "oracle_mask": "unpatch.defenses.repair.defense:OracleMask",
+        "jpeg": "unpatch.defenses.filters:Jpeg",
+        "blur": "unpatch.defenses.filters:Blur",
+    },
+    default="gated",
+)
+USUAL_DEFENSES = ("none", "gated", "always", "oracle")  # of a config that lists none
+FAMILIES: tuple[Family, ...] = tuple(
+    dict.fromkeys(cls.family for cls in DEFENSES.built_in_classes() if cls.family)
+)

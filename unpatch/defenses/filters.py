@@ -1,50 +1,70 @@
 """Defenses that treat every frame alike: JPEG and blur."""
 
 import io
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
+from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
-import torch
-from PIL import Image, ImageFilter
-from torch import Tensor
+from pydantic import Field
 
-from unpatch.defenses.protocol import Guard, Rows, Verdict
-from unpatch.kernels.patch import to_pixels
+from unpatch.defenses.base import PixelDefense
+from unpatch.fields import Count, Positive
 
-
-def _jpeg(picture: Image.Image, quality: float) -> Image.Image:
-    file = io.BytesIO()
-    picture.save(file, "jpeg", quality=round(quality))
-    return Image.open(file)
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
 
 
-def _blur(picture: Image.Image, sigma: float) -> Image.Image:
-    return picture.filter(ImageFilter.GaussianBlur(sigma))
+class _Filter(PixelDefense):
+    """Sends each camera's frame through Pillow."""
+
+    def filtered(self, picture: Image) -> Image:
+        raise NotImplementedError
+
+    def apply(self, images: Tensor) -> Tensor:
+        import numpy as np
+        import torch
+        from PIL.Image import fromarray
+
+        from unpatch.kernels.patch import to_pixels
+
+        frames = (255 * images.flatten(0, 1)).round().byte().movedim(1, -1).numpy(force=True)
+        frames = np.stack([np.asarray(self.filtered(fromarray(frame))) for frame in frames])
+        return to_pixels(torch.from_numpy(frames).to(images.device)).reshape(images.shape)
+
+    def _identity(self, setting: float) -> dict[str, Any]:
+        return {"method": "filter", "mode": self.kind, "strength": setting, "threshold": None}
 
 
-# By a `Protection`'s mode. Its strength is their setting.
-FILTERS: dict[str, Callable[[Image.Image, float], Image.Image]] = {"jpeg": _jpeg, "blur": _blur}
+class Jpeg(_Filter):
+    """Compresses each frame as a JPEG."""
+
+    kind = "jpeg"
+
+    quality: Annotated[Count, Field(le=100)] = 50
+    """From 1 to 100."""
+
+    def filtered(self, picture: Image) -> Image:
+        import PIL.Image
+
+        file = io.BytesIO()
+        picture.save(file, "jpeg", quality=self.quality)
+        return PIL.Image.open(file)
+
+    def stored_identity(self) -> dict[str, Any]:
+        return self._identity(float(self.quality))
 
 
-class Filter:
-    weights: Mapping[str, Tensor] = MappingProxyType({})
+class Blur(_Filter):
+    """Blurs each frame with a Gaussian."""
 
-    def guard(self, rows: Rows) -> Guard:
-        return _Filtering(rows)
+    kind = "blur"
 
+    sigma: Annotated[Positive, Field(le=100)] = 1.0
+    """The standard deviation, in pixels of the policy's image."""
 
-class _Filtering(Guard):
-    def __init__(self, rows: Rows) -> None:
-        self._settings = rows.settings
+    def filtered(self, picture: Image) -> Image:
+        from PIL.ImageFilter import GaussianBlur
 
-    def pixels(self, images: Tensor) -> Tensor:
-        frames = (255 * images).round().byte().movedim(2, -1).numpy(force=True)
-        for cameras, own in zip(frames, self._settings, strict=True):
-            if own:
-                pictures = (FILTERS[own.mode](Image.fromarray(f), own.strength) for f in cameras)
-                cameras[:] = [np.asarray(picture) for picture in pictures]
-        return to_pixels(torch.from_numpy(frames).to(images.device))
+        return picture.filter(GaussianBlur(self.sigma))
 
-    def verdict(self, row: int) -> Verdict:
-        return Verdict(gate=True)
+    def stored_identity(self) -> dict[str, Any]:
+        return self._identity(self.sigma)

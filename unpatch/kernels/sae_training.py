@@ -18,7 +18,7 @@ MEDIAN_SAMPLES = 10_000
 WEIGHTS = ("b_pre", "W_enc", "W_dec")
 
 
-class Recipe(NamedTuple):
+class SaeSettings(NamedTuple):
     k: int
     steps: int
     batch: int
@@ -26,30 +26,30 @@ class Recipe(NamedTuple):
     seed: int
 
 
-def train(data: Tensor, recipe: Recipe) -> tuple[SAE, float]:
+def train(data: Tensor, settings: SaeSettings) -> tuple[SAE, float]:
     """The SAE of the epoch with the lowest loss, and the share of variance that it explains."""
-    training = Training(data, recipe, {})
-    training.advance(recipe.steps)
+    training = Training(data, settings, {})
+    training.advance(settings.steps)
     return training.best, training.explained_variance()
 
 
 class Training:
     """One visit to a block of data. `state` is what the visit before left, if there was one."""
 
-    def __init__(self, data: Tensor, recipe: Recipe, state: Mapping[str, np.ndarray]) -> None:
-        self.data, self.recipe, self.step = data, recipe, int(state.get("update", 0))
-        self.random = torch.Generator().manual_seed(recipe.seed + self.step)
+    def __init__(self, data: Tensor, settings: SaeSettings, state: Mapping[str, np.ndarray]) -> None:
+        self.data, self.settings, self.step = data, settings, int(state.get("update", 0))
+        self.random = torch.Generator().manual_seed(settings.seed + self.step)
         self.sample = data[torch.randperm(len(data), generator=self.random)[:MEDIAN_SAMPLES]]
         tensors = {key: torch.tensor(array, device=data.device) for key, array in state.items()}
         self.tensors = tensors or self._start()
-        self.sae = self.best = SAE.of(self.tensors | {"k": torch.tensor(recipe.k)})
+        self.sae = self.best = SAE.of(self.tensors | {"k": torch.tensor(settings.k)})
         weights = {name: self.tensors[name].requires_grad_() for name in WEIGHTS}
         self.adam, moments = resumed_adam(weights, state, eps=6.25e-10)
         self.tensors |= moments
 
     def advance(self, until: int) -> None:
-        recipe, count, idle_steps = self.recipe, len(self.data), self.tensors["idle_steps"]
-        batch, lowest = min(recipe.batch, count), torch.inf
+        settings, count, idle_steps = self.settings, len(self.data), self.tensors["idle_steps"]
+        batch, lowest = min(settings.batch, count), torch.inf
         while self.step < until:
             epoch = torch.randperm(count, generator=self.random)[: count - count % batch]
             losses = []
@@ -62,13 +62,13 @@ class Training:
                 idle_steps.add_(1).masked_fill_(active, 0)
                 self.adam.zero_grad()
                 loss.backward()
-                warm_up = min(1.0, 10 * self.step / recipe.steps)
-                self.adam.param_groups[0]["lr"] = recipe.learning_rate * warm_up
+                warm_up = min(1.0, 10 * self.step / settings.steps)
+                self.adam.param_groups[0]["lr"] = settings.learning_rate * warm_up
                 step_on_the_sphere(self.sae, self.adam)
                 losses.append(loss.detach())
             if (mean_loss := torch.stack(losses).mean().item()) < lowest:
                 b_pre, W_enc, W_dec = (weight.detach().clone() for weight in self.sae[:3])
-                self.best, lowest = SAE(b_pre, W_enc, W_dec, recipe.k), mean_loss
+                self.best, lowest = SAE(b_pre, W_enc, W_dec, settings.k), mean_loss
 
     def state(self) -> dict[str, np.ndarray]:
         arrays = {key: tensor.numpy(force=True) for key, tensor in self.tensors.items()}
@@ -83,7 +83,7 @@ class Training:
         width = self.data.shape[1]
         W_dec = torch.nn.init.xavier_uniform_(torch.empty(width, width), generator=self.random)
         W_dec = F.normalize(W_dec.to(self.data), dim=1)
-        W_enc = W_dec * (self.recipe.k / width) ** 0.5
+        W_enc = W_dec * (self.settings.k / width) ** 0.5
         weights = {"b_pre": _geometric_median(self.sample), "W_enc": W_enc, "W_dec": W_dec}
         variance = self.data.var(0, correction=0).mean().clamp(min=1e-12)
         return weights | {"variance": variance, "idle_steps": W_dec.new_zeros(width)}

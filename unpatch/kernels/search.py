@@ -1,6 +1,6 @@
-"""The search for λ and τ: what to try next, and which trial wins."""
+"""The search for a defense's settings: what to try next, and which trial wins."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 CAP_SLACK = 1e-9  # 1/50 lost must meet a cap of 0.02, however it rounds
@@ -44,10 +44,15 @@ def ask(
     return [study.ask(distributions).params for _ in range(count)]
 
 
-def winner(trials: Sequence[Trial], cap: float) -> Trial | None:
-    """The most attacked success within the cap; then the least benign loss; then the gentlest."""
+def winner(
+    trials: Sequence[Trial], cap: float, cost: Callable[[Mapping[str, float]], float]
+) -> Trial | None:
+    """The trial with most attacked success among those whose benign loss is within the cap.
+
+    Ties go to the least benign loss, and then to the least `cost` of the settings.
+    """
     return min(
         (trial for trial in trials if trial.benign_loss <= cap + CAP_SLACK),
-        key=lambda t: (-t.attacked_success, t.benign_loss, t.parameters.get("strength", 0)),
+        key=lambda t: (-t.attacked_success, t.benign_loss, cost(t.parameters)),
         default=None,
     )

@@ -1,1 +1,1 @@
-"""Suppresses an SAE feature that responds to the patch."""
+"""Detect and Suppress: a probe notices the patch, and one SAE feature is then subtracted."""

@@ -7,12 +7,12 @@ from torch import Tensor
 
 MOST_FRAMES, LONGEST_SIDE = 2048, 128
 THUMBNAIL, NEIGHBOURS = 32, 16
-REACH = 2.0  # in a thumbnail's pixels: over it, a visible pixel's say falls by e
-TOLERANCE = 0.2  # a frame that misses by this share more than the best one counts e times less
+REACH = 2.0  # a visible pixel's weight is exp(−distance / REACH), in a thumbnail's pixels
+TOLERANCE = 0.2  # a frame's weight is exp(−its error / the best frame's error / TOLERANCE)
 
 
-def album_of(images: np.ndarray) -> np.ndarray:
-    """Evenly spaced, small copies of uint8 (frame, camera, size, size, 3)."""
+def clean_frames_of(images: np.ndarray) -> np.ndarray:
+    """Picks evenly spaced frames, and shrinks them. Both are uint8 (frame, camera, size, size, 3)."""
     picks = np.unique(np.linspace(0, len(images) - 1, MOST_FRAMES).round().astype(int))
     side = min(LONGEST_SIDE, images.shape[2])
     frames = (torch.tensor(images[pick]).movedim(-1, 1) for pick in picks)
@@ -20,8 +20,8 @@ def album_of(images: np.ndarray) -> np.ndarray:
     return torch.stack(small).movedim(2, -1).numpy()
 
 
-class Album:
-    """One camera's clean frames, uint8 (frame, side, side, 3)."""
+class Inpainter:
+    """Fills holes from one camera's clean frames, which are uint8 (frame, side, side, 3)."""
 
     def __init__(self, frames: Tensor) -> None:
         self._frames = frames.movedim(-1, 1).contiguous()
@@ -30,12 +30,12 @@ class Album:
         coarse = F.avg_pool2d(self._thumbnails, 2)  # which is enough for searching
         self._coarse, self._squares = coarse.flatten(1), coarse.square().sum(1).flatten(1)
         places = torch.arange(THUMBNAIL, device=frames.device)
-        self._say = (-(places[:, None] - places).abs() / REACH).exp()
+        self._weight = (-(places[:, None] - places).abs() / REACH).exp()
 
     def filled(self, image: Tensor, mask: Tensor, gain: float = 1) -> Tensor:
-        """`image` (3, size, size), whose pixels under `mask` (1, size, size) have no say at all.
+        """Replaces the pixels of `image` (3, size, size) under `mask`, without looking at them.
 
-        It is `gain` times as bright as the clean frames.
+        The image is `gain` times as bright as the clean frames.
         """
         guess = self._guess(image.detach().masked_fill(mask, 0) / gain, mask.float())
         if gain != 1:
@@ -52,7 +52,7 @@ class Album:
         nearest = distances.argsort(stable=True)[:NEIGHBOURS]
         # Objects lie independently, so each part of the hole follows the frames that fit near it.
         misses = (visible * self._thumbnails[nearest] - ours).square().sum(1)
-        misses = self._say @ misses @ self._say / (self._say @ visible @ self._say + 1e-12)
+        misses = self._weight @ misses @ self._weight / (self._weight @ visible @ self._weight + 1e-12)
         weights = (-misses / (misses.amin(0) + 1e-6) / TOLERANCE).softmax(0)
         frames = self._frames[nearest].float()
         weights = F.interpolate(weights[:, None], frames.shape[2:])

@@ -14,8 +14,8 @@ DOUBT = 2.0  # as a logit
 LEAST_VARIANCE = 1e-4  # added to a cell's, since a square root has no gradient at zero
 
 
-def looks(images: Tensor) -> Tensor:
-    """(image, 9, cell, cell): each cell's colour, its contrast, and the contrast around it.
+def cell_features(images: Tensor) -> Tensor:
+    """Each cell's colour, its contrast, and the contrast around it: (image, 9, cell, cell).
 
     Nothing here is learnt, and no pattern can hide from its own variance.
     """
@@ -30,11 +30,11 @@ def looks(images: Tensor) -> Tensor:
 
     colours = images.movedim(1, -1).reshape(-1, 3 * CELL) @ axes
     colour = cell_means(colours)
-    return looks_from(colour, cell_means(colours * colours) - colour * colour)
+    return features_from(colour, cell_means(colours * colours) - colour * colour)
 
 
-def looks_from(colour: Tensor, variance: Tensor) -> Tensor:
-    """`looks` from each cell's mean and variance, both (image, 3, cell, cell)."""
+def features_from(colour: Tensor, variance: Tensor) -> Tensor:
+    """Computes the features from each cell's mean and variance, both (image, 3, cell, cell)."""
     contrast = (variance + LEAST_VARIANCE).sqrt()
     return torch.cat([colour, contrast, _mean_around(contrast)], dim=1)
 
@@ -45,8 +45,8 @@ def noise_along_axes(device: torch.device) -> Tensor:
     return axes[:3, :3].square().sum(0)[:, None, None]
 
 
-def ranges_by_pose(seen: Tensor, hands: Tensor) -> tuple[Tensor, Tensor]:
-    """Hand positions that span the frames, and at each the lowest and highest `looks` allowed.
+def ranges_by_pose(features: Tensor, hands: Tensor) -> tuple[Tensor, Tensor]:
+    """Hand positions that span the frames, and at each the lowest and highest features allowed.
 
     Over all frames alike, anything would be allowed wherever the arm ever passes.
     """
@@ -55,26 +55,26 @@ def ranges_by_pose(seen: Tensor, hands: Tensor) -> tuple[Tensor, Tensor]:
         poses = torch.cat([poses, hands[distances(hands, poses).amin(1).argmax(), None]])
     apart = distances(hands, poses)
     belongs = (apart <= apart.quantile(POSE_SHARE, dim=0)) | (apart == apart.amin(1, keepdim=True))
-    reach = round(SLACK * seen.shape[-1])
+    reach = round(SLACK * features.shape[-1])
 
-    def ends(own: Tensor) -> Tensor:
-        lower, upper = (F.max_pool2d(x.amax(0), 2 * reach + 1, 1, reach) for x in (-own, own))
+    def ends(frames: Tensor) -> Tensor:
+        lower, upper = (F.max_pool2d(x.amax(0), 2 * reach + 1, 1, reach) for x in (-frames, frames))
         return torch.stack([-lower, upper]).half()
 
-    return poses, torch.stack([ends(seen[frames]) for frames in belongs.T])
+    return poses, torch.stack([ends(features[frames]) for frames in belongs.T])
 
 
 def distances[A: (Tensor, np.ndarray)](hands: A, poses: A) -> A:
     return ((hands[:, None] - poses) ** 2).sum(-1)
 
 
-def strangeness(seen: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-    """How far each cell's `looks` lie outside their ranges. A lone speck counts for little."""
-    excess = (seen - seen.clamp(lower, upper)).abs()
+def anomaly(features: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """How far each cell's features lie outside their ranges. A lone speck counts for little."""
+    excess = (features - features.clamp(lower, upper)).abs()
     # Shrunk by a cell, since the contrast around a cell rises beside a patch too.
     around = -F.max_pool2d(-excess[:, 6:].sum(1, keepdim=True), 3, 1, 1)
-    own = excess[:, :6].sum(1, keepdim=True) + around
-    return own.minimum(_mean_around(own))
+    score = excess[:, :6].sum(1, keepdim=True) + around
+    return score.minimum(_mean_around(score))
 
 
 def marked(logits: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Repair: finds what clean frames never looked like, and fills it in before the policy looks."""
