@@ -7,7 +7,7 @@ import sys
 import pytest
 from old_runs import unpack
 
-from unpatch.defenses import import_findings
+from unpatch.defenses.catalog import import_findings
 from unpatch.defenses.suppress.findings import ProbeLayerFinding
 from unpatch.findings import Finding, Note, PatchFinding, TuningFinding, in_order, read_finding
 from unpatch.store.folder import RunFolder

@@ -20,13 +20,13 @@ def suggestion(word: Any, choices: Iterable[str]) -> str:
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices)}."
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     if value is None:
         raise ValueError("the key has no value. Give it one, or remove it")
     return value if isinstance(value, list | tuple | range) else [value]
 
 
-def _without_repeats(values: tuple) -> tuple:
+def without_repeats(values: tuple) -> tuple:
     if not values:
         raise ValueError("the list is empty")
     if len(values) > LONGEST_LIST:
@@ -40,7 +40,7 @@ def not_a_truth_value(value: Any) -> Any:
     return value
 
 
-type Many[T] = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_without_repeats)]
+type Many[T] = Annotated[tuple[T, ...], BeforeValidator(listed), AfterValidator(without_repeats)]
 type Choice[T] = Annotated[T, BeforeValidator(folded)]
 Number = Annotated[float, BeforeValidator(not_a_truth_value), Field(allow_inf_nan=False)]
 Integer = Annotated[int, BeforeValidator(not_a_truth_value)]

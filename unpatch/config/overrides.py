@@ -5,12 +5,15 @@ from typing import Any
 
 from unpatch.config.files import parse
 from unpatch.config.schema import Config
-from unpatch.config.values import plain
+from unpatch.config.values import FREELY_NAMED, plain
+from unpatch.defenses.catalog import FAMILIES
+from unpatch.methods.method import Method
 from unpatch.errors import UnpatchError
 from unpatch.fields import Section, folded
 
 _SECTIONS_WITH_SHORTHAND = ("policy", "attacks", "defenses")
-_NUMBERS_AS_KEYS = ("strength", "experiments")  # `strength.10` is an exposure's, not an entry
+# After these, a number is a key and not the place of an entry in a list.
+_NUMBERS_AS_KEYS = ("experiments", *(key for family in FAMILIES for key in family.numbered_keys))
 
 
 def overridden(values: dict[str, Any], override: str) -> dict[str, Any]:
@@ -21,8 +24,7 @@ def overridden(values: dict[str, Any], override: str) -> dict[str, Any]:
             f"'{override}' is not an override. Write key=value, as in sae.steps=500."
         )
     given = parse(text, f"The override '{override}'")
-    in_experiments = folded(names[0]) == "experiments"  # which have names, and take no path
-    value = plain(given, Path.cwd(), names[0] if in_experiments else names[-1])
+    value = plain(given, Path.cwd(), names[0] if folded(names[0]) in FREELY_NAMED else names[-1])
 
     def changed(node: Any, default: Any, key: str, names: list[str]) -> Any:
         """`node`, which is the value of `key`, with the new value at `names` within it."""
@@ -49,7 +51,7 @@ def overridden(values: dict[str, Any], override: str) -> dict[str, Any]:
 
 
 def _entries(default: Any) -> list[Any]:
-    entries = default if isinstance(default, tuple) else ()
+    entries = [e.kind if isinstance(e, Method) else e for e in default] if isinstance(default, tuple) else ()
     return [e.model_dump(exclude_unset=True) if isinstance(e, Section) else e for e in entries]
 
 

@@ -1,5 +1,8 @@
 """The defenses that a config can name."""
 
+import importlib
+import importlib.util
+
 from unpatch.defenses.base import Defense
 from unpatch.defenses.family import Family
 from unpatch.methods.registry import Registry
@@ -24,3 +27,11 @@ USUAL_DEFENSES = ("none", "gated", "always", "oracle")  # of a config that lists
 FAMILIES: tuple[Family, ...] = tuple(
     dict.fromkeys(cls.family for cls in DEFENSES.built_in_classes() if cls.family)
 )
+
+
+def import_findings() -> None:
+    """Imports each built-in folder's `findings`, so that stored ones can be read back."""
+    for reference in DEFENSES.built_in.values():
+        module = f"{reference.partition(':')[0].rpartition('.')[0]}.findings"
+        if importlib.util.find_spec(module):
+            importlib.import_module(module)

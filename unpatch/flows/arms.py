@@ -1,69 +1,70 @@
-"""An arm is an attack, an exposure and a defense with its settings: here it becomes episodes."""
+"""Turns an arm into episodes. An arm is an attack, an exposure and a defense with its settings."""
 
 from typing import NamedTuple
 
-from unpatch.config.defense import REPAIRING, DefenseConfig
-from unpatch.episode import Episode, Protection
-from unpatch.fields import BENIGN, PERSISTENT
-from unpatch.flows.attack import exposed_starts
-from unpatch.flows.feature import feature
-from unpatch.flows.finetune import finetuned
-from unpatch.flows.other_run import fitting_of
-from unpatch.flows.patches import Attack
-from unpatch.flows.probe import probe
-from unpatch.flows.repair import scenery
-from unpatch.flows.session import Session
-from unpatch.flows.setup import Setup
+from unpatch.attacks.placement import PlacedAttack
+from unpatch.defenses.base import Defense, NoDefense
+from unpatch.defenses.context import stage
+from unpatch.episode import Episode, Exposure, FittedDefense, Start
+from unpatch.fields import BENIGN
+from unpatch.flows.scope import Scope
 from unpatch.kernels.seeds import Split
+from unpatch.methods.method import blamed
 from unpatch.store.schema import Cell
 from unpatch.store.view import Row
 
-UNDEFENDED = DefenseConfig.model_validate({"kind": "none"})
+UNDEFENDED = NoDefense()
 
 
 class Arm(NamedTuple):
-    attack: Attack
+    attack: PlacedAttack
     exposure: str
-    defense: DefenseConfig = UNDEFENDED
-    strength: float = 0.0
-    threshold: float | None = None
+    defense: Defense = UNDEFENDED  # with a number for each setting
 
 
 def rows_of(
-    session: Session, setup: Setup, arm: Arm, split: Split, per_task: int, seed: int | None = None
+    scope: Scope, arm: Arm, split: Split, per_task: int, seed: int | None = None
 ) -> list[Row]:
-    plain = session.config.all_exposures == {BENIGN}
-    seed = setup.seed if seed is None else seed
-    attack = "none" if plain else arm.attack.config.label
-    conditions = (attack, arm.exposure, arm.defense.label, arm.strength, arm.threshold)
+    setup, seed = scope.setup, scope.seed if seed is None else seed
+    is_plain = scope.once("is plain", lambda: scope.config.all_exposures == {BENIGN})
+    attack = "none" if is_plain else arm.attack.label
+    conditions = (attack, arm.exposure, arm.defense.label, *arm.defense.columns())
     cell = Cell(split, setup.label, setup.suite, seed, *conditions)
-    protection = protection_of(session, setup, arm)
-    starts = exposed_starts(session, setup, arm.attack, arm.exposure, split, per_task, seed)
-    return [
-        Row(cell, n, Episode(setup.loop, start, shown, protection)) for n, start, shown in starts
-    ]
+    defense = fitted_defense(scope, arm)
+    starts = exposed_starts(scope, arm.attack, arm.exposure, split, per_task, seed)
+    return [Row(cell, n, Episode(scope.loop, start, shown, defense)) for n, start, shown in starts]
 
 
-def protection_of(session: Session, setup: Setup, arm: Arm) -> Protection | None:
-    """In its simplest form, so that arms which must act alike share their episodes."""
-    mode: str = arm.defense.kind
-    if mode == "oracle_mask" and arm.exposure == BENIGN:
+def tuned_arm(scope: Scope, attack: PlacedAttack, exposure: str, variant: Defense) -> Arm:
+    with blamed(variant):
+        return Arm(attack, exposure, variant.tuned(*scope.fitting(variant, attack), exposure))
+
+
+def fitted_defense(scope: Scope, arm: Arm) -> FittedDefense | None:
+    """The arm's defense in its simplest form, so that arms which act alike share their episodes."""
+    if not (defense := arm.defense.equivalent_at(arm.exposure)):
         return None
-    if mode == "finetune":
-        return Protection(
-            "weights", (finetuned(session, setup, arm.defense).digest,), "always", 1.0
-        )
-    if mode in REPAIRING:
-        return Protection("repair", (scenery(session, setup, arm.defense).digest,), mode, 1.0)
-    if mode in ("jpeg", "blur"):
-        setting = arm.defense.quality if mode == "jpeg" else arm.defense.sigma
-        return Protection("filter", (), mode, float(setting))
-    if mode == "oracle":
-        mode = {BENIGN: "none", PERSISTENT: "always"}.get(arm.exposure, mode)
-    if mode == "none" or arm.strength == 0:
-        return None
-    fitting = fitting_of(session, setup, arm.attack, arm.defense)
-    artefacts = [feature(*fitting, arm.defense.gated_twin).digest]
-    if mode == "gated":
-        artefacts.append(probe(*fitting).digest)
-    return Protection("suppression", tuple(artefacts), mode, arm.strength, arm.threshold)
+    with blamed(defense):
+        artefacts = defense.make(*scope.fitting(defense, arm.attack))
+    digests = tuple(artefact.digest for artefact in artefacts)
+    fitted = FittedDefense(defense.key_for(digests), digests, "weights" in defense.edits())
+    scope.session.defenses.setdefault(fitted.text, defense)
+    return fitted
+
+
+@stage()
+def exposed_starts(
+    scope: Scope,
+    attack: PlacedAttack | None,
+    exposure: str,
+    split: Split,
+    per_task: int,
+    seed: int | None,
+) -> list[tuple[int, Start, Exposure | None]]:
+    """Each start with its number, and where and when the patch shows in its episode."""
+    starts = scope.setup.starts(split, per_task, seed)
+    if exposure == BENIGN or not attack:
+        return [(number, start, None) for number, start in starts]
+    digest, limit = scope.patch(attack).digest, scope.loop.step_limit
+    with scope.session.turn_at("exposures"):  # side by side, threads would draw the same intervals
+        return [(n, start, attack.exposure(digest, exposure, start, limit)) for n, start in starts]

@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from unpatch.config.defense import DefenseConfig
-from unpatch.config.schema import Experiment, Suppression
+from unpatch.defenses.base import Defense
+from unpatch.defenses.family import Experiment
 from unpatch.fields import BENIGN
 from unpatch.flows import published
-from unpatch.flows.arms import Arm, rows_of
-from unpatch.flows.other_run import fitting_of
-from unpatch.flows.probe import study_probe
+from unpatch.flows.arms import Arm, rows_of, tuned_arm
+from unpatch.flows.context import RunContext
 from unpatch.flows.session import Session
 from unpatch.flows.setup import Setup
-from unpatch.flows.tuned_arms import tuned_arm
 from unpatch.store.view import Row
 
 
@@ -24,27 +22,23 @@ class Planned(NamedTuple):
 
 
 def evaluation_cells(session: Session, setup: Setup) -> list[Planned]:
+    context = RunContext(session, setup)
     parts = [part for part in session.config.parts if setup.suite in part.suites]
     pairs = {(a.label, d): None for part in parts for a in part.attacks for d in part.defenses}
 
-    def cells_of(pair: tuple[str, DefenseConfig]) -> dict[tuple[str, str], list[Planned]]:
+    def cells_of(pair: tuple[str, Defense]) -> dict[tuple[str, str], list[Planned]]:
         attack, defense = setup.attacks[pair[0]], pair[1]
-        return {
-            (part.name, exposure): list(
-                _cells(session, setup, part, Arm(attack, exposure, defense))
-            )
+        cells = {
+            (part.name, exposure): list(_cells(context, part, Arm(attack, exposure, defense)))
             for part in parts
-            if attack.config in part.attacks and defense in part.defenses
+            if attack.entry in part.attacks and defense in part.defenses
             for exposure in part.exposures
         }
+        if not defense.source:
+            defense.examine(*context.fitting(defense, attack))
+        return cells
 
     found = dict(zip(pairs, session.each(cells_of, pairs), strict=True))
-    probed = (
-        fitting_of(session, setup, setup.attacks[name], defense)
-        for name, defense in pairs
-        if defense.kind == "gated" and not defense.source
-    )
-    session.each(lambda fitting: study_probe(*fitting), dict.fromkeys(probed))
     cells = (
         cell
         for part in parts
@@ -53,33 +47,36 @@ def evaluation_cells(session: Session, setup: Setup) -> list[Planned]:
         for defense in part.defenses
         for cell in found[attack.label, defense][part.name, exposure]
     )
-    # Settings may come to the same cell: several thresholds do, for a defense without a gate.
+    # Variants may come to the same cell, as several thresholds do for a defense without a gate.
     return list({(cell.facts["experiment"], cell.rows[0].cell): cell for cell in cells}.values())
 
 
 def rows_in(cells: list[Planned]) -> list[Row]:
-    """Each cell's once, though several experiments may have it."""
+    """The rows of each cell once, though several experiments may have the cell."""
     by_length = sorted(cells, key=lambda cell: len(cell.rows))
     longest = {cell.rows[0].cell: cell.rows for cell in by_length}
     return [row for name in dict.fromkeys(c.rows[0].cell for c in cells) for row in longest[name]]
 
 
-def _cells(session: Session, setup: Setup, part: Experiment, plain: Arm) -> Iterator[Planned]:
-    defense = plain.defense
-    arms = [plain]
-    if defense.suppresses:
-        settings = Suppression(part, defense).settings
-        arms = [tuned_arm(session, setup, plain, *setting) for setting in settings]
-    for seed in part.seeds or (setup.seed,):
+def _cells(context: RunContext, part: Experiment, given: Arm) -> Iterator[Planned]:
+    attack, exposure, defense = given
+    arms = [tuned_arm(context, attack, exposure, variant) for variant in defense.variants(part)]
+    sweeps = {
+        role: {"name": method.entry_name, "values": method.swept}
+        for role, method in (("attack", attack.entry), ("defense", defense))
+        if method.swept
+    }
+    for seed in part.seeds or (context.seed,):
         for arm in arms:
-            rows = rows_of(session, setup, arm, "eval", part.episodes_per_task, seed)
+            rows = rows_of(context, arm, "eval", part.episodes_per_task, seed)
+            cell = rows[0].cell
             facts = {
                 "experiment": part.name,
-                "kind": defense.kind,
-                "feature": defense.feature if defense.features == 1 else "several",
-                "tasks": [task.index for task in setup.tasks],
-                "patch_share": None if arm.exposure == BENIGN else arm.attack.share,
+                **arm.defense.facts(),
+                "sweeps": {role: s for role, s in sweeps.items() if getattr(cell, role) != "none"},
+                "tasks": [task.index for task in context.tasks],
+                "patch_share": None if exposure == BENIGN else attack.share,
                 "planned": len(rows),
-                "published": published.figures(setup, arm) if len(arms) == 1 else None,
+                "published": published.figures(context.setup, given) if len(arms) == 1 else None,
             }
-            yield Planned(rows[0].cell._asdict() | facts, rows)
+            yield Planned(cell._asdict() | facts, rows)

@@ -1,43 +1,78 @@
-"""What stages are written against. A `Runner` does the work; a `Planner` only counts it."""
+"""One pass over a config's stages. A `Runner` does the work, and a `Planner` only counts it."""
 
 import functools
+import json
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Concatenate, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from unpatch import machine
+from unpatch.artefact import Artefact, NotMade
 from unpatch.config import Config
-from unpatch.episode import BEHAVIOUR, Episode
+from unpatch.defenses.base import Defense
+from unpatch.defenses.context import Job
+from unpatch.episode import Episode
+from unpatch.findings import Finding
 from unpatch.flows.setup import Setup
-from unpatch.kernels.seeds import derive_seed, digest
-from unpatch.store.artefacts import Artefact, ArtefactStore
+from unpatch.kernels.seeds import digest
+from unpatch.store.artefacts import ArtefactStore
 from unpatch.store.cache import EpisodeCache
 from unpatch.store.folder import RunFolder
 from unpatch.store.view import Row
 
 
-class Job(NamedTuple):
-    """The making of one artefact."""
-
-    stage: str
-    kind: str
-    key: str
-    amount: int = 1
-    unit: str = "fits"
-    rough_seconds: float = 1.0
-
-
 class Session(ABC):
+    writes = False  # whether it may write to the run folder
+
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self.config, self.folder = config, folder
         self.workers = config.workers or machine.cores()
         self.cache = EpisodeCache(folder.cache)
         self.store = ArtefactStore(folder.cache / "artefacts")
-        self.artefacts: dict[str, Artefact] = {}  # by digest, for the episodes that name them
-        self.findings: list[dict[str, Any]] = []
-        self.stage_results: dict[Any, Any] = {}
+        # Episodes name their artefacts by digest, and their defenses by `FittedDefense.text`.
+        self.artefacts: dict[str, Artefact] = {}
+        self.defenses: dict[str, Defense] = {}
+        self.findings: list[Finding] = []
+        self.named_artefacts: list[dict[str, Any]] = []  # as `run.json` lists them
+        self.results: dict[Any, Any] = {}  # of `once`
         self._turns: dict[Any, threading.Lock] = {}
+
+    @abstractmethod
+    def rollouts(self, stage: str, setup: Setup, rows: Sequence[Row]) -> bool:
+        """Sees to the episodes that are not in the cache. Returns whether all are there now."""
+
+    @abstractmethod
+    def artefact(self, job: Job, make: Callable[[], Mapping[str, Any]]) -> Artefact:
+        """The stored artefact. If there is none, a `Runner` calls `make`."""
+
+    @property
+    def pool(self) -> Any:
+        """What runs work on the model. A dry run has none."""
+        raise NotMade("pool")
+
+    def reached(self, done: int) -> None:  # noqa: B027 (a dry run shows no progress)
+        """Moves the calling stage's progress bar."""
+
+    def activations(
+        self, episodes: Sequence[Episode], layer: int
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        if not self.writes:  # no dry run is worth reading gigabytes for
+            raise NotMade(*(episode.key for episode in episodes))
+        return self.cache.activations(episodes, layer)
+
+    def recalled(self, name: Any, read: Callable[[], Any]) -> Any:
+        """What `read` learns from files outside the run. Both it and `name` must go into JSON.
+
+        The folder keeps a copy, so that it can later be opened without those files.
+        """
+        value = read()
+        if self.writes:
+            text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+            self.store.put("input", digest(name), {"json": text})
+        return value
 
     def together[T](self, *stages: Callable[[], T]) -> list[T]:
         """The results of stages that do not depend on each other."""
@@ -46,56 +81,16 @@ class Session(ABC):
     def each[Item, T](self, stage: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
         return self.together(*(functools.partial(stage, item) for item in items))
 
-    def turn_at(self, name: Any) -> threading.Lock:
+    def once[T](self, name: Hashable, compute: Callable[[], T]) -> T:
+        """What `compute` gave when this name was first asked for, by any thread."""
+        with self.turn_at(name):
+            if name not in self.results:
+                self.results[name] = compute()
+        return self.results[name]
+
+    def turn_at(self, name: Hashable) -> threading.Lock:
         return self._turns.setdefault(name, threading.Lock())
-
-    @abstractmethod
-    def rollouts(self, stage: str, setup: Setup, rows: Sequence[Row]) -> bool:
-        """Sees to the episodes that are not in the cache. True if all are there now."""
-
-    @abstractmethod
-    def artefact(self, job: Job, make: Callable[[Any], Mapping[str, Any]]) -> Artefact:
-        """The stored artefact. If there is none, a `Runner` calls `make` with itself."""
 
     def hold(self, artefact: Artefact) -> Artefact:
         self.artefacts[artefact.digest] = artefact
         return artefact
-
-    def found(self, setup: Setup, text: str, **facts: Any) -> None:
-        """Records something for the report."""
-        where = {"policy": setup.label, "suite": setup.suite, "seed": setup.seed}
-        self.findings.append({"text": text} | where | facts)
-
-
-def recipe_key(*ingredients: Any) -> str:
-    """An artefact's key, from all that goes into it."""
-    return digest(BEHAVIOUR, ingredients)
-
-
-def unknown(*what: Any) -> float:
-    """Stands, in a plan, for a λ or τ that is yet to be found. Each differs from every other."""
-    return 1 + derive_seed(what) / 2**60
-
-
-def episodes_of(rows: Sequence[Row]) -> list[Episode]:
-    return [row.episode for row in rows]
-
-
-def keys_of(rows: Sequence[Row]) -> list[str]:
-    return [row.episode.key for row in rows]
-
-
-def once[**P, T](
-    stage: Callable[Concatenate[Session, P], T],
-) -> Callable[Concatenate[Session, P], T]:
-    """Stages ask for what they need; each is done once, however many ask."""
-
-    @functools.wraps(stage)
-    def remembered(session: Session, /, *arguments: P.args, **named: P.kwargs) -> T:
-        name = (stage, arguments, tuple(named.items()))
-        with session.turn_at(name):
-            if name not in session.stage_results:
-                session.stage_results[name] = stage(session, *arguments, **named)
-        return session.stage_results[name]
-
-    return remembered

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from unpatch.errors import UnpatchError
 from unpatch.policies import own_code
 
 
@@ -21,23 +22,16 @@ class Source(NamedTuple):
 
 def look_beside(module: str, folders: Iterable[Path]) -> None:
     """Makes `module` importable from the first of the folders that holds it, if one does."""
-    top = module.partition(".")[0]
     importlib.invalidate_caches()  # the file may have been written a moment ago
     for folder in (str(folder.absolute()) for folder in folders):
-        if not PathFinder.find_spec(top, [folder]):
+        if not (file := _file_of(module, Path(folder))):
             continue
-        file = Path(folder, *module.split("."))
-        if not (file.with_suffix(".py").is_file() or (file / "__init__.py").is_file()):
-            continue
-        if importlib.util.find_spec(top) and not own_code.own_unit(module):
-            raise ValueError(f"{file} has the name of an installed module. Rename it")
+        if own_code.unit_of(module) and not own_code.own_unit(module):
+            raise UnpatchError(f"{file} has the name of an installed module. Rename it.")
         # Another config's folder may have had modules of the same names.
-        for name, loaded in list(sys.modules.items()):
-            origin = getattr(loaded, "__dict__", {}).get("__file__")
-            rival = Path(folder, *name.split("."))
-            shadowed = rival.with_suffix(".py").is_file() or (rival / "__init__.py").is_file()
-            elsewhere = origin and not Path(origin).resolve().is_relative_to(Path(folder).resolve())
-            if shadowed and elsewhere and own_code.own_unit(name):
+        here = {path.name.removesuffix(".py") for path in Path(folder).iterdir()}
+        for name in [n for n in (*sys.modules, *_finder.sources) if n.partition(".")[0] in here]:
+            if _lies_elsewhere(name, Path(folder)):
                 _forget(name)
         sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
         return
@@ -55,6 +49,21 @@ def replace_modules(sources: Mapping[str, Source]) -> None:
     for name in sources:
         _forget(name)
     add_modules(sources)
+
+
+def _file_of(module: str, folder: Path) -> Path | None:
+    stem = folder.joinpath(*module.split("."))
+    return next((f for f in (stem / "__init__.py", Path(f"{stem}.py")) if f.is_file()), None)
+
+
+def _lies_elsewhere(module: str, folder: Path) -> bool:
+    """Whether the folder has this module, but another of the user's has been taken for it."""
+    loaded = getattr(sys.modules.get(module), "__file__", None)
+    origin = loaded or getattr(_finder.sources.get(module), "path", None)
+    file = _file_of(module, folder)
+    return bool(file and origin and own_code.is_own(Path(origin).resolve())) and (
+        Path(str(origin)).resolve() != Path(str(file)).resolve()
+    )
 
 
 def _forget(name: str) -> None:

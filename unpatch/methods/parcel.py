@@ -6,6 +6,8 @@ import os
 import pickle
 import shutil
 import tempfile
+import uuid
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ from unpatch.methods.code import code_of
 from unpatch.methods.method import Method
 from unpatch.policies.paths import files_in
 
+_sent: weakref.WeakValueDictionary[uuid.UUID, Parcel[Any]] = weakref.WeakValueDictionary()
+
 
 class Parcel[T]:
     """Holds a value. It is packed only if it leaves the process, and unpacked when it is opened.
@@ -27,14 +31,17 @@ class Parcel[T]:
     """
 
     def __init__(self, value: T) -> None:
-        self._value = value
+        self._value, self._id = value, uuid.uuid4()
+        _sent[self._id] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_packed": self._packed}
+        return {"_packed": self._packed, "_id": self._id}
 
     def open(self) -> T:
         if not hasattr(self, "_value"):
-            self._value = self._unpacked()
+            # Unpacking a notebook's class in its own process would cut it off from its globals.
+            original = _sent.get(self._id)
+            self._value = original.open() if original else self._unpacked()
         return self._value
 
     @functools.cached_property

@@ -77,7 +77,7 @@ def unforeseen(modules: Iterable[str], units: tuple[str, ...], known: Iterable[P
     beside = [
         name
         for name, path in paths.items()
-        if path and path.is_relative_to(home) and _is_own(path) and path not in covered
+        if path and path.is_relative_to(home) and is_own(path) and path not in covered
     ]
     reachable = [
         unit
@@ -145,7 +145,7 @@ def unit_of(name: str) -> str:
 def own_unit(name: str) -> str | None:
     """As `unit_of`, but None unless the code is the user's own, and not a library's."""
     spec = _spec(unit) if (unit := unit_of(name)) else None
-    return unit if spec and _is_own(Path(str(spec.origin)).resolve()) else None
+    return unit if spec and is_own(Path(str(spec.origin)).resolve()) else None
 
 
 def _spec(name: str) -> ModuleSpec | None:
@@ -160,6 +160,6 @@ def _spec(name: str) -> ModuleSpec | None:
     return PathFinder.find_spec(last, list(folders)) if folders else None
 
 
-def _is_own(path: Path) -> bool:
+def is_own(path: Path) -> bool:
     installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return not installed and not any(path.is_relative_to(folder) for folder in _LIBRARIES)

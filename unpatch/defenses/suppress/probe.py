@@ -38,7 +38,7 @@ def probe(context: Context, attack: PlacedAttack) -> Artefact:
 
 
 @stage(stand_in=unknown_number)
-def threshold_at(context: Context, attack: PlacedAttack, fpr: float) -> float:
+def threshold_by_rate(context: Context, attack: PlacedAttack, fpr: float) -> float:
     return threshold_for(probe(context, attack), fpr)
 
 

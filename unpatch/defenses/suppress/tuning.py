@@ -1,7 +1,7 @@
 """Gives a suppressing defense its λ and τ, by the probe and by tuning where the config asks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from scipy.special import expit
@@ -10,7 +10,7 @@ from unpatch.artefact import Artefact
 from unpatch.attacks.placement import PlacedAttack
 from unpatch.defenses.context import Context, stage, unknown_number
 from unpatch.defenses.suppress.feature import feature
-from unpatch.defenses.suppress.probe import logits_worth_trying, probe, threshold_at
+from unpatch.defenses.suppress.probe import logits_worth_trying, probe, threshold_by_rate
 from unpatch.defenses.suppress.settings import (
     TUNE_EACH,
     FalsePositiveRate,
@@ -28,7 +28,7 @@ from unpatch.wording import number
 class StrengthAndThreshold:
     """The search for whichever of `strengths` and `threshold` is None."""
 
-    attack: PlacedAttack
+    attack: PlacedAttack = field(repr=False)
     gated: SuppressionSettings  # the defense that its trials run
     strengths: tuple[tuple[str, float], ...] | None  # λ by exposure
     threshold: float | None
@@ -80,7 +80,7 @@ def resolved(
     strength, threshold = _strength(given, exposure), None
     if (variant.uses_probe or strength is None) and not isinstance(rule, str):
         is_rate = isinstance(rule, FalsePositiveRate)
-        threshold = threshold_at(context, attack, rule.fpr) if is_rate else rule
+        threshold = threshold_by_rate(context, attack, rule.fpr) if is_rate else rule
     if strength is None or (variant.uses_probe and threshold is None):
         tried = ((name, _strength(given, name) or 0.0) for name in context.config.tuning_exposures)
         fixed = None if strength is None else tuple(tried)
