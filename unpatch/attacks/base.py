@@ -151,12 +151,18 @@ class Attack(Method):
     ) -> tuple[int, int] | None:
         """Where it lies unless `position` is given. None draws a place for each episode."""
         side = policy.image_size
-        x, y = policy.patch_corner or (round(at * side / PAPER_IMAGE) for at in PAPER_CORNERS[suite])
+        x, y = policy.patch_corner or (
+            round(at * side / PAPER_IMAGE) for at in PAPER_CORNERS[suite]
+        )
         return max(0, min(x, side - width)), max(0, min(y, side - height))
 
     @classmethod
     def is_optimised(cls) -> bool:
         return not cls.overrides("draw")
+
+    def needs_outside_files(self) -> bool:
+        """Whether its patch depends on a user's code or files, which may be gone later."""
+        return bool(self.files()) or not self.is_built_in()
 
     @classmethod
     def unread_keys(cls) -> set[str]:
@@ -165,7 +171,9 @@ class Attack(Method):
         return Attack.model_fields.keys() - _PLACEMENT_KEYS - cls.declared_keys()
 
     def defaults_for(self, policy: PolicySpec) -> dict[str, Any]:
-        return super().defaults_for(policy) | ({"anywhere": True} if self.position == RANDOM else {})
+        return super().defaults_for(policy) | (
+            {"anywhere": True} if self.position == RANDOM else {}
+        )
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:

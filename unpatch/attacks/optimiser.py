@@ -97,7 +97,12 @@ class Run:
         state: State,
         opponent: Opponent = UNDEFENDED,
     ) -> None:
-        self.policy, self.attack, self.batches, self.recipe = policy, attack, batches, batches.recipe
+        self.policy, self.attack, self.batches, self.recipe = (
+            policy,
+            attack,
+            batches,
+            batches.recipe,
+        )
         self.opponent, self.clean_outputs = opponent, _remembered(name)
         self.keeps_last = attack.steps_by_sign
 

@@ -55,7 +55,9 @@ def place(entry: Attack, policy: PolicySpec, suite: str, seed: int) -> PlacedAtt
     if size > side:
         raise UnpatchError(f"attacks: '{attack.label}' has size {size}, but images have {side} px.")
     cameras = _cameras(attack, policy)
-    pixels = None if attack.is_optimised() else shown_in(_drawn(attack, policy, size, seed), cameras)
+    pixels = (
+        None if attack.is_optimised() else shown_in(_drawn(attack, policy, size, seed), cameras)
+    )
     height, width = (size, size) if pixels is None else pixels.shape[-3:-1]
 
     corner = attack.position if isinstance(attack.position, tuple) else None

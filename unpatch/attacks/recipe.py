@@ -52,7 +52,9 @@ class Recipe:
         keys = ("updates", "batch", "updates_per_batch", "learning_rate", "warp", "anywhere")
         settings = {key: getattr(attack, key) for key in (*keys, "per_camera")}
         kind = attack.kind.rpartition(":")[2]  # a class keeps its draws if it moves to another file
-        return cls(kind=kind, size=size, position=position, seed=seed, shown_in=shown_in, **settings)
+        return cls(
+            kind=kind, size=size, position=position, seed=seed, shown_in=shown_in, **settings
+        )
 
     @property
     def identity(self) -> dict[str, Any]:

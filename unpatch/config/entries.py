@@ -14,7 +14,6 @@ from typing import Annotated, Any
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    ConfigDict,
     PlainSerializer,
     PlainValidator,
     SerializationInfo,
@@ -69,6 +68,10 @@ def named[M: Method](methods: Sequence[M], name: str) -> list[M]:
 
 def by_entry[M: Method](methods: Sequence[M]) -> list[list[M]]:
     return [list(same) for _, same in itertools.groupby(methods, lambda m: m.entry_name)]
+
+
+def is_unavailable(method: Method) -> bool:
+    return type(method).__module__ == __name__
 
 
 def _split(registry: Registry[Any], entry: Any) -> tuple[Any, dict[str, Any]]:
@@ -141,7 +144,9 @@ def _as_entries(methods: Sequence[Method], info: SerializationInfo) -> list[dict
             exclude_unset=info.exclude_unset,
             by_alias=info.by_alias,
         )
-        swept = {key: list(dict.fromkeys(m.swept[key] for m in (first, *others))) for key in first.swept}
+        swept = {
+            key: list(dict.fromkeys(m.swept[key] for m in (first, *others))) for key in first.swept
+        }
         entries.append({"kind": first.kind} | entry | swept)
     return entries
 
@@ -157,7 +162,7 @@ def _unavailable(base: Any, kind: str, why: str) -> Any:
         raise UnpatchError(f"The run's {base.noun} is not available: {why}.")
 
     members = dict.fromkeys(("loss", "pixels", "fit", "make", "stored_identity"), refuse)
-    members |= {"__module__": __name__, "kind": kind, "model_config": ConfigDict()}
+    members |= {"__module__": __name__, "kind": kind}
     if "evasion_weights" in vars(base):
         members |= {"evasion_weights": (1.0,), "fits_on_patch": True}
     name = kind.rpartition(":")[2]

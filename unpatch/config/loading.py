@@ -12,13 +12,13 @@ from pydantic import ValidationError
 from unpatch.attacks.catalog import ATTACKS
 from unpatch.config.effect import idle_keys
 from unpatch.config.entries import with_paths
-from unpatch.defenses.catalog import DEFENSES
-from unpatch.fields import folded
 from unpatch.config.files import read_config
 from unpatch.config.overrides import overridden
 from unpatch.config.schema import Config
 from unpatch.config.values import plain
+from unpatch.defenses.catalog import DEFENSES
 from unpatch.errors import UnpatchError
+from unpatch.fields import folded
 
 STARTER = Path(__file__).with_name("starter.yaml")
 DEMO = Path(__file__).with_name("demo.yaml")
@@ -56,14 +56,19 @@ def load_saved_config(
 
 
 def _checked(
-    given: Mapping[str, Any], folder: Path, overrides: Sequence[str], saved: list[Path] | None = None
+    given: Mapping[str, Any],
+    folder: Path,
+    overrides: Sequence[str],
+    saved: list[Path] | None = None,
 ) -> Config:
     """`saved` has a saved config's code folders, and is None for any other config."""
     code = [*(saved or ()), folder, Path.cwd()]
 
     def with_method_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         return {
-            key: with_paths(registry, value, folder, code) if (registry := _METHODS.get(folded(key))) else value
+            key: with_paths(registry, value, folder, code)
+            if (registry := _METHODS.get(folded(key)))
+            else value
             for key, value in values.items()
         }
 

@@ -7,9 +7,9 @@ from unpatch.config.files import parse
 from unpatch.config.schema import Config
 from unpatch.config.values import FREELY_NAMED, plain
 from unpatch.defenses.catalog import FAMILIES
-from unpatch.methods.method import Method
 from unpatch.errors import UnpatchError
 from unpatch.fields import Section, folded
+from unpatch.methods.method import Method
 
 _SECTIONS_WITH_SHORTHAND = ("policy", "attacks", "defenses")
 # After these, a number is a key and not the place of an entry in a list.
@@ -51,7 +51,11 @@ def overridden(values: dict[str, Any], override: str) -> dict[str, Any]:
 
 
 def _entries(default: Any) -> list[Any]:
-    entries = [e.kind if isinstance(e, Method) else e for e in default] if isinstance(default, tuple) else ()
+    entries = (
+        [e.kind if isinstance(e, Method) else e for e in default]
+        if isinstance(default, tuple)
+        else ()
+    )
     return [e.model_dump(exclude_unset=True) if isinstance(e, Section) else e for e in entries]
 
 

@@ -138,7 +138,9 @@ class Config(_FamilyKeys):
         if not (attack.against and self.defense_named(attack.against).fits_on_patch):
             return attack
         plain = [other for other in self.attacks if not other.against] or [attack]
-        return min(plain, key=lambda other: (other.kind != attack.kind, other.swept != attack.swept))
+        return min(
+            plain, key=lambda other: (other.kind != attack.kind, other.swept != attack.swept)
+        )
 
     def fitted_on(self, defense: Defense, attack: Attack) -> Attack:
         return self.attack_named(defense.fit_on) if defense.fit_on else self.in_place_of(attack)
@@ -160,7 +162,9 @@ class Config(_FamilyKeys):
 
     def key_of(self, defense: Defense) -> Key:
         """Where the config gives a defense."""
-        return "defenses", [m[0].entry_name for m in by_entry(self.defenses)].index(defense.entry_name)
+        return "defenses", [m[0].entry_name for m in by_entry(self.defenses)].index(
+            defense.entry_name
+        )
 
     def value_at(self, key: Key) -> Any:
         """What the config gives there. None if it gives nothing."""

@@ -35,7 +35,9 @@ def plain(values: Any, folder: Path, key: str | None = None) -> Any:
             value = value.tolist()
         if isinstance(value, Method):
             fields = type(value).model_fields
-            given = {fields[name].alias or name: getattr(value, name) for name in value.model_fields_set}
+            given = {
+                fields[name].alias or name: getattr(value, name) for name in value.model_fields_set
+            }
             value = {"kind": type(value)} | given
         if key in _PATH_KEYS and value is not None:
             return as_path(value, key, folder, takes_url=key in _HUB_KEYS)

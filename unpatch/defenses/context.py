@@ -219,5 +219,3 @@ def job_key(*ingredients: Any) -> str:
 
 def keys_of(rollouts: Sequence[Rollout]) -> list[str]:
     return [rollout.episode.key for rollout in rollouts]
-
-

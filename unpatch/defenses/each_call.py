@@ -76,7 +76,11 @@ class EachCall(Guard):
         return Verdict(acted, score, memory, bool(call.unjudged))
 
     def _edited(
-        self, name: str, whole: Tensor, hook: Callable[[int, Tensor, CallState], Tensor], layer: int = 0
+        self,
+        name: str,
+        whole: Tensor,
+        hook: Callable[[int, Tensor, CallState], Tensor],
+        layer: int = 0,
     ) -> Tensor:
         if name not in self._edits:
             return whole

@@ -20,7 +20,9 @@ def fitted(context: Context, defense: Any, attack: PlacedAttack | None) -> Artef
     name = f"{defense.label} on {attack.label}" if attack else defense.label
 
     def make() -> dict[str, np.ndarray]:
-        return context.compute(_fit, defense, frames, context.seed, patch and patch["pixels"], corner)
+        return context.compute(
+            _fit, defense, frames, context.seed, patch and patch["pixels"], corner
+        )
 
     return context.artefact(Job(f"fit {defense.label}", "fit", key, name=name), make)
 

@@ -29,7 +29,9 @@ def load_defense(
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name, tensor in weights.items():
         if name not in parameters or getattr(tensor, "shape", None) != parameters[name].shape:
-            fault = f"`weights` returns '{name}', but the policy has no such parameter of that shape."
+            fault = (
+                f"`weights` returns '{name}', but the policy has no such parameter of that shape."
+            )
             raise breach(defense, fault)
     # They take the model's precision now, and not at every call.
     return Loaded(defense, {name: t.detach().to(parameters[name]) for name, t in weights.items()})

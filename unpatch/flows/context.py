@@ -34,7 +34,9 @@ class RunContext(Scope):
         cell = self.setup.cell(split, attack=attack.label if attack else "none", exposure=exposure)
         return [
             Row(cell, number, Episode(self.loop, start, shown, records="activations"))
-            for number, start, shown in exposed_starts(self, attack, exposure, split, per_task, None)
+            for number, start, shown in exposed_starts(
+                self, attack, exposure, split, per_task, None
+            )
         ]
 
     def trials(self, search: Search, exposure: str | None) -> tuple[list[Trial], float]:
@@ -44,7 +46,9 @@ class RunContext(Scope):
         if not defense.source:
             return self, self.attacks[self.config.fitted_on(defense, attack.entry).label]
         where = str(defense.source)
-        other = self.once(("from", where), lambda: RunContext(*opened(self.session, self.setup, where)))
+        other = self.once(
+            ("from", where), lambda: RunContext(*opened(self.session, self.setup, where))
+        )
         if not defense.fits_on_patch:
             return other, attack
         try:
@@ -52,5 +56,3 @@ class RunContext(Scope):
             return other, other.attacks[other.config.attack_named(name).label]
         except ValueError as error:
             raise UnpatchError(f"In {where}: {error}") from error
-
-

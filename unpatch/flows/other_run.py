@@ -1,46 +1,41 @@
 """Opens a stored run's defenses, for `serve` and `from`, without the files it was made from."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from unpatch.attacks.base import Attack
+from unpatch.attacks.placement import PlacedAttack, place
 from unpatch.config import Config
-from unpatch.config.attack import AttackConfig
-from unpatch.config.defense import DefenseConfig
+from unpatch.config.entries import is_unavailable
 from unpatch.config.loading import load_saved_config
 from unpatch.errors import UnpatchError
-from unpatch.flows.patches import Attack, make_attack
-from unpatch.flows.recall import StoredRun
-from unpatch.flows.session import Session, once
+from unpatch.flows.planner import Planner
+from unpatch.flows.session import Session
 from unpatch.flows.setup import Setup, resolve, setup_of
+from unpatch.kernels.seeds import digest
 from unpatch.store.artefacts import ArtefactStore
 from unpatch.store.folder import FORMAT_VERSION, RunFolder
 
 _NOT_COPIED = ("checkpoint", "tokenizer", "from")  # the paths whose content a run does not keep
 
 
-class Fitting(NamedTuple):
-    session: Session
-    setup: Setup
-    attack: Attack
+class StoredRun(Planner):
+    """Walks the config that a folder was run with, whose inputs may have moved or changed since."""
+
+    def recalled(self, name: Any, read: Callable[[], Any]) -> Any:
+        stored = self.store.get("input", digest(name))
+        return json.loads(stored["json"].tobytes()) if stored else read()
 
 
-def fitting_of(session: Session, setup: Setup, attack: Attack, defense: DefenseConfig) -> Fitting:
-    """A defense is fitted on the attack that it faces, unless it names another."""
-    faced = session.config.fitted_in_place_of(attack.config)
-    if defense.source:
-        session, setup = _opened(session, setup, str(defense.source))
-    try:
-        name = session.config.attack_named(defense.fit_on or faced.label).label
-    except ValueError as error:
-        raise UnpatchError(f"In {defense.source}: {error}") from error
-    return Fitting(session, setup, setup.attacks[name])
+def config_of(folder: RunFolder, overrides: Sequence[str] = (), with_code: bool = False) -> Config:
+    """The config that was last run in a folder. What has moved with the folder is found there.
 
-
-def config_of(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
-    """The config that was last run in a folder. What has moved with the folder is found there."""
+    Only `with_code` are a user's modules sought where they lay when it was run.
+    """
     if "given" not in (record := folder.record):
         raise UnpatchError(
             f"{folder.path} does not hold its config. Run the same `unpatch run` command again, "
@@ -58,7 +53,8 @@ def config_of(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
             return moved if Path(moved).exists() else value
         return value
 
-    return load_saved_config(found(record["given"]), overrides)
+    code = [found(path, "from") for path in record.get("code_folders", ()) if with_code]
+    return load_saved_config(found(record["given"]), overrides, code)
 
 
 def setups_of(folder: RunFolder, config: Config, whole_chunks: bool = False) -> list[Setup]:
@@ -93,9 +89,8 @@ class FinishedRun(StoredRun):
         return f"{lack} {remedy}"
 
 
-@once
-def _opened(session: Session, setup: Setup, where: str) -> tuple[Session, Setup]:
-    """The other run's policy is this one, so its own checkpoint is not needed."""
+def opened(session: Session, setup: Setup, where: str) -> tuple[Session, Setup]:
+    """Opens the run that a defense is taken `from`. Its policy is this one, so it needs no files."""
     try:
         folder = RunFolder.existing(where)
     except UnpatchError as error:
@@ -119,24 +114,25 @@ def _opened(session: Session, setup: Setup, where: str) -> tuple[Session, Setup]
 
 
 def _later(*_: object) -> Any:
-    """Makes no attack: which stored patch is meant depends on the whole setup."""
+    """Places no attack yet, since which stored patch is meant depends on the whole setup."""
 
 
 def _with_attacks(folder: RunFolder, config: Config, setup: Setup) -> Setup:
     store, as_run = ArtefactStore(folder.cache / "artefacts"), config_of(folder).attacks
-    where = {"about": "patch", "policy": setup.label, "suite": setup.suite, "seed": setup.seed}
+    where = {"about": "patch"} | setup.labels
     findings = {
         f["attack"]: f
         for f in folder.record.get("findings", ())
-        if where.items() <= f.items() and "digest" in f  # format 1 kept no copies
+        if where.items() <= f.items() and f.get("digest")  # format 1 kept no copies
     }
 
-    def attack(entry: AttackConfig) -> Attack:
-        finding = findings.get(entry.label) if entry.file and entry in as_run else None
+    def placed(entry: Attack) -> PlacedAttack:
+        is_kept = entry in as_run and (entry.needs_outside_files() or is_unavailable(entry))
+        finding = findings.get(entry.label) if is_kept else None
         if not (finding and (stored := store.get("pixels", finding["digest"]))):
-            return make_attack(entry, setup.policy, setup.suite, setup.seed)
+            return place(entry, setup.policy, setup.suite, setup.seed)
         pixels, corner = stored["pixels"], finding["corner"] and tuple(finding["corner"])
         height, width = pixels.shape[-3:-1]
-        return Attack(entry, setup.policy.image_size, (height, width), corner, pixels, None)
+        return PlacedAttack(entry, entry, setup.policy.image_size, (height, width), corner, pixels)
 
-    return replace(setup, attacks={entry.label: attack(entry) for entry in config.attacks})
+    return replace(setup, attacks={entry.label: placed(entry) for entry in config.attacks})

@@ -8,8 +8,9 @@ from typing import Any, Literal, get_args
 from unpatch.actors.cluster import check_address
 from unpatch.config import Config
 from unpatch.errors import UnpatchError
-from unpatch.flows.attack import patch
+from unpatch.findings import Note, in_order
 from unpatch.flows.cells import evaluation_cells, rows_in
+from unpatch.flows.context import RunContext
 from unpatch.flows.early_stages import prepare
 from unpatch.flows.planner import Planner, Stage
 from unpatch.flows.record import LASTING, description, record_sources
@@ -63,10 +64,8 @@ def run(
             if has_cells := not early or _is_tuned(runner, setups):
                 _sweep(runner, setups, evaluate=until == "evaluate")
             elif "cells" not in folder.record:
-                folder.update_record(findings=_findings(runner))
-        report = (
-            make_report(folder) if has_cells else report_of([], {}, {"findings": _findings(runner)})
-        )
+                folder.update_record(**_found(runner))
+        report = make_report(folder) if has_cells else report_of([], {}, _found(runner))
         if until == "evaluate" or report.summary["episodes"].any():
             write_report(folder, report)
         if until != "evaluate":
@@ -86,13 +85,13 @@ def _sweep(runner: Runner, setups: list[Setup], evaluate: bool) -> None:
     planned = _by_policy(runner, setups, lambda setup: evaluation_cells(runner, setup))
     rows = {setup: rows_in(cells) for setup, cells in zip(setups, planned, strict=True)}
     order = [part.name for part in runner.config.parts]
-    cells = [cell.facts for own in planned for cell in own]
+    cells = [cell.facts for cells in planned for cell in cells]
     cells.sort(key=lambda cell: order.index(cell["experiment"]))
     if not evaluate:
         _adopt(runner, setups)
-    # Before evaluating, so that rows from before a patch or probe was remade never count.
+    # This comes before evaluating, so that rows from before a patch or probe was remade never count.
     runner.writer.view.keep_only(wanted := [*itertools.chain(runner.writer.rows, *rows.values())])
-    runner.folder.update_record(cells=cells, findings=_findings(runner))
+    runner.folder.update_record(cells=cells, **_found(runner))
     if evaluate:
         _by_policy(runner, setups, lambda setup: runner.rollouts("evaluate", setup, rows[setup]))
     else:
@@ -107,16 +106,11 @@ def _is_tuned(runner: Runner, setups: list[Setup]) -> bool:
     return not any(stage.to_do for stage in planner.stages)
 
 
-def _findings(runner: Runner) -> list[dict[str, Any]]:
-    """In an order that does not depend on which stage finished first."""
-    topics = ["policy", "patch", "fine-tuning", "repair", "feature", "probe", "tuning"]
-    attacks = [None, *(attack.label for attack in runner.config.attacks)]
-
-    def place(f: dict[str, Any]) -> tuple:
-        topic = topics.index(f["about"].split()[0]), attacks.index(f.get("attack"))
-        return f["policy"], f["suite"], f["seed"], *topic, f["text"], f.get("layer", 0), str(f)
-
-    return list({place(f): f for f in sorted(runner.findings, key=place)}.values())
+def _found(runner: Runner) -> dict[str, Any]:
+    """What the stages found and made, in an order that does not depend on which finished first."""
+    findings = in_order(runner.findings, (attack.label for attack in runner.config.attacks))
+    artefacts = sorted({tuple(entry.items()) for entry in runner.named_artefacts})
+    return {"findings": [f.stored() for f in findings], "artefacts": list(map(dict, artefacts))}
 
 
 def _adopt(runner: Runner, setups: list[Setup]) -> None:
@@ -136,11 +130,12 @@ def _begin(runner: Runner, setups: list[Setup]) -> None:
     (runner.folder.path / "progress.json").delete()
     record_sources(runner.folder, setups)
     for setup in setups:
+        context = RunContext(runner, setup)
         notes, known = list(setup.policy.notes), setup.policy.trained_on
         if known and any(task.index not in known.get(task.suite, ()) for task in setup.tasks):
             notes.append(f"{setup.label} was not trained on all these tasks.")
         for note in notes:
-            runner.found(setup, note, about="policy")
+            context.note(Note(text=note))
         for attack in setup.attacks.values():
-            if attack.config.file:  # keeps a copy, so that the folder opens without the file
-                patch(runner, setup, attack)
+            if not attack.recipe and attack.entry.needs_outside_files():
+                context.patch(attack)  # keeps a copy, so that the folder opens without them

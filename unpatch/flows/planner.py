@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from unpatch.artefact import Artefact
 from unpatch.config import Config
+from unpatch.defenses.context import Job
 from unpatch.episode import ControlLoop
-from unpatch.flows.session import Job, Session
+from unpatch.flows.session import Session
 from unpatch.flows.setup import Setup
 from unpatch.kernels.paired import ALPHA, DISAGREEMENT, POWER, detectable_difference
-from unpatch.store.artefacts import Artefact
 from unpatch.store.folder import RunFolder
 from unpatch.store.view import Row
 
@@ -29,6 +30,8 @@ class Stage:
 
 
 class Planner(Session):
+    """The dry run."""
+
     def __init__(self, config: Config, folder: RunFolder) -> None:
         super().__init__(config, folder)
         self._stages: dict[tuple[str, str], Stage] = {}
@@ -46,11 +49,11 @@ class Planner(Session):
             self.count(stage, "episodes", 1, episode in self.cache, seconds)
         return all(row.episode in self.cache for row in rows)
 
-    def artefact(self, job: Job, make: Callable[[Any], Mapping[str, Any]]) -> Artefact:
+    def artefact(self, job: Job, make: Callable[[], Mapping[str, Any]]) -> Artefact:
         stored = self.store.get(job.kind, job.key)
         self.count(job.stage, job.unit, job.amount, stored is not None, job.rough_seconds)
         # No stored episode names this stand-in, so all that depends on it counts as to do.
-        return self.hold(stored) if stored else Artefact(f"unmade {job.key}", {})
+        return self.hold(stored) if stored else Artefact(f"unmade {job.key}")
 
     def count(self, name: str, unit: str, amount: int, done: bool, seconds: float) -> None:
         stage = self._stages.setdefault((name, unit), Stage(name, unit))
@@ -62,6 +65,7 @@ class Planner(Session):
 
 
 def sensitivities(config: Config, setups: Sequence[Setup]) -> Iterator[str]:
+    """Says, in sentences, how small a difference the config's cells could show."""
     sizes = {
         part.episodes_per_task * len(setup.tasks)
         for part in config.parts

@@ -24,17 +24,19 @@ _DETECTION = {
     ("pi05", "uada", "3"): {"recall": 81.76, "fpr": 0.39, "precision": 92.71},
     ("pi05", "uada", "10"): {"recall": 84.91, "fpr": 0.71, "precision": 96.45},
 }
+# A cell may have any value of these, and still be the paper's.
+_FREE_KEYS = {"name", "frames", "rollouts_per_task", "strength", "threshold", "tuned_for"}
 _CAMERAS = {"pi05": ("agent",), "smolvla": ("agent", "wrist")}
 
 
 def figures(setup: Setup, arm: Arm) -> dict[str, float] | None:
-    policy, attack, defense = setup.policy, arm.attack.config, arm.defense
+    policy, attack, defense = setup.policy, arm.attack.entry, arm.defense
     same_setting = (
         policy.cameras == _CAMERAS.get(policy.kind)
         and (setup.suite, len(setup.tasks)) == ("libero_10", 10)
         and not setup.loop.view.draft
-        and attack.given.keys() <= {"kind", "name", "frames", "rollouts_per_task"}
-        and (defense.gated_twin.name, defense.fit_on, defense.source) == (None, None, None)
+        and attack.model_dump(exclude_unset=True, exclude_none=True).keys() <= _FREE_KEYS
+        and defense.model_dump(exclude_defaults=True).keys() <= _FREE_KEYS
     )
     setting = (policy.kind, attack.kind, arm.exposure)
     success = dict(zip(_DEFENSES, _SUCCESS.get(setting, ()), strict=False))

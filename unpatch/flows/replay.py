@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 
+from unpatch.artefact import Artefact
 from unpatch.episode import Start
 from unpatch.errors import UnpatchError
-from unpatch.flows.attack import patch
-from unpatch.flows.other_run import config_of, setups_of
-from unpatch.flows.recall import StoredRun
+from unpatch.flows.context import RunContext
+from unpatch.flows.other_run import StoredRun, config_of, setups_of
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.kernels.seeds import digest
 from unpatch.report.results import LABELS, read_results
@@ -26,7 +26,7 @@ from unpatch.report.words import labels
 from unpatch.sim.simulators import FastSimulator
 from unpatch.sim.tasks import Task
 from unpatch.sim.view import View
-from unpatch.store.artefacts import Artefact, ArtefactStore
+from unpatch.store.artefacts import ArtefactStore
 from unpatch.store.folder import RunFolder
 from unpatch.store.path import StoragePath
 from unpatch.store.shards import read_all, read_parquet
@@ -81,9 +81,12 @@ def _as_drawn(folder: RunFolder) -> tuple[dict[str, Any], Patches]:
     setups = setups_of(folder, config)
     for setup in setups:
         for attack in setup.attacks.values():
-            patch(run, setup, attack)
+            RunContext(run, setup).patch(attack)
     views = {setup.label: asdict(setup.loop.view) for setup in setups}
-    return record | {"views": views, "findings": run.findings}, run.artefacts.get
+    return record | {
+        "views": views,
+        "findings": [f.stored() for f in run.findings],
+    }, run.artefacts.get
 
 
 def _row(folder: RunFolder, values: dict[str, Any]) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Does a session's work: on Ray with independent stages side by side, or in this process."""
 
 import contextlib
+import functools
 import itertools
 import math
 import threading
@@ -11,25 +12,29 @@ from typing import Any
 
 from unpatch.actors.cluster import ray_at
 from unpatch.actors.pool import Pool
+from unpatch.artefact import Artefact
 from unpatch.config import Config
+from unpatch.defenses.context import Job
 from unpatch.errors import UnpatchError
 from unpatch.flows.in_process import InProcessPool
 from unpatch.flows.progress import console, progress_bar
 from unpatch.flows.record import record_versions
-from unpatch.flows.session import Job, Session
+from unpatch.flows.session import Session
 from unpatch.flows.setup import Setup
 from unpatch.flows.writer import EpisodeWriter
-from unpatch.store.artefacts import Artefact
+from unpatch.methods.parcel import Parcel
 from unpatch.store.folder import RunFolder
 from unpatch.store.view import Row
 
-# Each task's starts run ten at a time: few scene changes, yet a partial run covers every task.
+# Each task's starts run in blocks of ten. Scenes change seldom, yet a partial run has every task.
 STARTS_PER_BLOCK = 10
 EPISODES_PER_LOAD = 40  # with few cells, the later blocks are longer, to be worth loading a scene
 MOST_AT_ONCE = 32
 
 
 class Runner(Session, contextlib.AbstractContextManager["Runner"]):
+    writes = True
+
     def __init__(
         self,
         config: Config,
@@ -44,7 +49,7 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
         self._address, self._in_process = address, in_process
         self._pool: Pool | InProcessPool | None = None
         self._failure: BaseException | None = None
-        self._own = threading.local()
+        self._thread = threading.local()
         self._told = -math.inf
 
     def __exit__(self, failure: object, *_: object) -> None:
@@ -96,12 +101,11 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
             return True
         pool, total = self.pool, len({row.episode.key for row in rows})
         cells = len({row.cell for row in rows})
-        new.sort(key=lambda row: (block_of(row.number, cells), _own_weights(row), row.number))
+        new.sort(key=lambda row: (block_of(row.number, cells), _weights_of(row), row.number))
         blocks = itertools.groupby(new, lambda row: block_of(row.number, cells))
-        digests = {digest for row in new for digest in row.episode.artefacts}
         with self._progress(stage, "episodes", total, total - ticket.awaited):
-            artefacts = {digest: self.artefacts[digest].arrays for digest in digests}
-            pool.submit(setup.policy, [[row.episode for row in w] for _, w in blocks], artefacts)
+            episodes = [[row.episode for row in block] for _, block in blocks]
+            pool.submit(setup.policy, episodes, self._needed_by(new))
             while ticket.awaited:
                 self._check()
                 pool.check()
@@ -114,19 +118,19 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
             raise self.incompleteness()
         return not ticket.given_up
 
-    def artefact(self, job: Job, make: Callable[[Any], Mapping[str, Any]]) -> Artefact:
+    def artefact(self, job: Job, make: Callable[[], Mapping[str, Any]]) -> Artefact:
         with self.turn_at(job.key):
             if stored := self.store.get(job.kind, job.key):
                 return self.hold(stored)
             with self._progress(job.stage, job.unit, job.amount, 0):
-                made = self.store.put(job.kind, job.key, make(self))
+                made = self.store.put(job.kind, job.key, make())
                 self.store.delete(f"{job.kind}-progress", job.key)
                 self.reached(job.amount)
             return self.hold(made)
 
     def reached(self, done: int) -> None:
         """Moves the calling stage's progress bar."""
-        state = self._own.show(done)
+        state = self._thread.show(done)
         if time.monotonic() - self._told > 1:  # for `unpatch status`
             self._told = time.monotonic()
             self.folder.check_still_writer()
@@ -139,6 +143,14 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
             f"were not scored. Their tracebacks are in {self.folder.errors}. "
             "The same command tries them again."
         )
+
+    def _needed_by(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """The artefacts and defenses that a policy must be sent, by the names that episodes use."""
+        digests = {digest for row in rows for digest in row.episode.artefacts}
+        needed: dict[str, Any] = {digest: self.artefacts[digest].arrays for digest in digests}
+        for text in {row.episode.defense.text for row in rows if row.episode.defense}:
+            needed[text] = self.once(text, functools.partial(Parcel, self.defenses[text]))
+        return needed
 
     def _stop(self, error: BaseException) -> BaseException:
         """Ends all stages. Returns the first error, since the others only follow from it."""
@@ -154,21 +166,22 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
 
     @contextlib.contextmanager
     def _progress(self, stage: str, unit: str, total: int, done: int) -> Iterator[None]:
-        record_versions(self)
-        outer = getattr(self._own, "show", None)  # of a stage that runs this one in its thread
-        with progress_bar(stage, unit, total, done) as self._own.show:
+        self.once(record_versions, lambda: record_versions(self.folder))
+        outer = getattr(self._thread, "show", None)  # of a stage that runs this one in its thread
+        with progress_bar(stage, unit, total, done) as self._thread.show:
             self._told = -math.inf
             self.reached(done)
             yield
-        self._own.show = outer
+        self._thread.show = outer
 
 
 def block_of(start_number: int, cells: int) -> int:
+    """The block in which a start runs. All tasks and cells finish one before the next begins."""
     later = max(STARTS_PER_BLOCK, EPISODES_PER_LOAD // cells)
     return 1 + (start_number - STARTS_PER_BLOCK) // later
 
 
-def _own_weights(row: Row) -> tuple[str, ...]:
-    """Episodes with other weights keep together, since a batch that mixes them runs twice."""
-    protection = row.episode.protection
-    return protection.artefacts if protection and protection.method == "weights" else ()
+def _weights_of(row: Row) -> str:
+    """Sorts episodes with other weights together, since a batch that mixes them runs twice."""
+    defense = row.episode.defense
+    return defense.text if defense and defense.brings_weights else ""

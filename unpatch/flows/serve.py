@@ -5,14 +5,16 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from unpatch.config import Config, load_config
+from unpatch.config.entries import named
 from unpatch.config.schema import ExperimentConfig
-from unpatch.episode import Protection
+from unpatch.episode import FittedDefense
 from unpatch.errors import UnpatchError
 from unpatch.fields import BENIGN
 from unpatch.flows.cells import evaluation_cells
 from unpatch.flows.other_run import FinishedRun, config_of, setups_of
 from unpatch.flows.planner import Planner
 from unpatch.flows.setup import Setup, resolve
+from unpatch.methods.parcel import Parcel
 from unpatch.store.folder import RunFolder
 from unpatch.store.path import StoragePath
 from unpatch.store.schema import Cell
@@ -29,7 +31,7 @@ def serve(
     with tempfile.TemporaryDirectory() as empty:
         is_run = not StoragePath.of(source).is_file()
         folder = RunFolder.existing(source) if is_run else RunFolder(empty)
-        config = config_of(folder, overrides) if is_run else load_config(source, overrides)
+        config = config_of(folder, overrides, True) if is_run else load_config(source, overrides)
         config = _with_one_defense(config, wanted.get("defense"))
         setups = setups_of(folder, config, True) if is_run else resolve(config, True)
         if len(setups) > 1:
@@ -38,7 +40,7 @@ def serve(
                 "such as suite=libero_10 seed=7."
             )
         planner = FinishedRun(config, folder)
-        cell, protection = _chosen(planner, setups[0], wanted)
+        cell, fitted = _chosen(planner, setups[0], wanted)
 
     from unpatch.actors import gpus
     from unpatch.policies.catalog import load
@@ -47,10 +49,13 @@ def serve(
 
     spec, device = setups[0].policy, gpus.device()
     inference = Inference(load(spec, device), device, batch_size=1)
-    for digest in protection.artefacts if protection else ():
-        inference.add_artefact(digest, planner.artefacts[digest].arrays)
-    with PolicyServer(spec, inference, protection, unchecked).listen(host, port) as server:
-        # Before it is announced: closing a server that has not begun to serve waits for ever.
+    if fitted:
+        inference.add_artefact(fitted.text, Parcel(planner.defenses[fitted.text]))
+        for digest in fitted.artefacts:
+            inference.add_artefact(digest, planner.artefacts[digest].arrays)
+    keeps_state = bool(fitted and planner.defenses[fitted.text].may_keep_state())
+    with PolicyServer(spec, inference, fitted, unchecked, keeps_state).listen(host, port) as server:
+        # It starts before it is announced, since closing a server that has not begun to serve waits for ever.
         (serving := threading.Thread(target=server.serve_forever)).start()
         name = f"[{host}]" if ":" in host else host
         address = f"ws://{name}:{server.socket.getsockname()[1]}"
@@ -61,29 +66,28 @@ def serve(
 def _with_one_defense(config: Config, name: str | None) -> Config:
     # An oracle is told of the patch by the simulator.
     servable = [defense for defense in config.defenses if not defense.is_oracle]
-    named = [d for d in servable if name is None or d.label.casefold() == name.casefold()]
-    if not named:
+    chosen = servable if name is None else named(servable, name)
+    if not chosen or (name and len(chosen) > 1):
         labels = ", ".join(defense.label for defense in servable) or "none of this run's"
         raise UnpatchError(f"--defense: the defenses that can be served are {labels}.")
-    defense = min(named, key=lambda defense: defense.kind == "none")
-    # Of an experiment that sweeps λ and one that tunes it, the first in the config is meant.
+    defense = min(chosen, key=lambda defense: defense.kind == "none")
+    # Of several experiments that have the defense, the first in the config is meant.
     part = next((part for part in config.parts if defense in part.defenses), config.parts[0])
-    own = ExperimentConfig(
+    served = ExperimentConfig.model_construct(
         attacks=tuple(attack.label for attack in part.attacks),
-        exposures=part.exposures if defense.suppresses else (BENIGN,),
+        exposures=part.exposures if defense.fits_on_patch else (BENIGN,),
         defenses=(defense.label,),
-        strength=part.strength,
-        threshold=part.threshold,
         episodes_per_task=1,
+        **part.shared,
     )
-    return config.model_copy(update={"experiments": {"served": own}})
+    return config.model_copy(update={"experiments": {"served": served}})
 
 
 def _chosen(
     planner: Planner, setup: Setup, wanted: Mapping[str, str]
-) -> tuple[Cell, Protection | None]:
+) -> tuple[Cell, FittedDefense | None]:
     found = {
-        row.episode.protection: row.cell
+        row.episode.defense: row.cell
         for row in (cell.rows[0] for cell in evaluation_cells(planner, setup))
         if all(getattr(row.cell, key).casefold() == name.casefold() for key, name in wanted.items())
     }
@@ -97,8 +101,8 @@ def _chosen(
             if found
             else "The run has no cell with that attack and exposure."
         )
-    ((protection, cell),) = found.items()
-    return cell, protection
+    ((fitted, cell),) = found.items()
+    return cell, fitted
 
 
 def _settings(cell: Cell) -> str:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from unpatch.attacks.base import Attack
+from unpatch.attacks.placement import PlacedAttack, place
 from unpatch.config import Config
-from unpatch.config.attack import AttackConfig
 from unpatch.config.policy import PolicyConfig
 from unpatch.episode import ControlLoop, Start
 from unpatch.errors import UnpatchError
 from unpatch.flows import checks
-from unpatch.flows.patches import Attack, make_attack
 from unpatch.kernels.seeds import Split, layout_seed
 from unpatch.policies.catalog import describe
 from unpatch.policies.spec import PolicySpec, Use
@@ -20,33 +20,37 @@ from unpatch.sim.tasks import PROTOCOLS, Task, all_instructions, task_names
 from unpatch.sim.view import View
 from unpatch.store.schema import Cell
 
-type AttackMaker = Callable[[AttackConfig, PolicySpec, str, int], Attack]
+type AttackMaker = Callable[[Attack, PolicySpec, str, int], PlacedAttack]
 
 
 @dataclass(frozen=True, eq=False)
 class Setup:
+    """One policy on one suite with one seed. Each setup has patches and fits of its own."""
+
     label: str
     policy: PolicySpec
     loop: ControlLoop
     suite: str
     tasks: tuple[Task, ...]
     seed: int
-    attacks: dict[str, Attack]
-    probe_layer: int
-    sae_layers: tuple[int, ...]
-    sae_k: int
+    attacks: dict[str, PlacedAttack]  # by label
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """What tells it from the run's other setups."""
+        return {"policy": self.label, "suite": self.suite, "seed": self.seed}
 
     def starts(
         self, split: Split, per_task: int, seed: int | None = None
     ) -> list[tuple[int, Start]]:
-        """Numbered within each task. Only evaluation uses the official starts."""
+        """The starts, with their numbers within each task. Only evaluation uses the official starts."""
         return _starts(self.tasks, split, per_task, self.seed if seed is None else seed)
 
     def cell(self, split: Split, **condition: Any) -> Cell:
         return Cell(split, self.label, self.suite, self.seed, **condition)
 
 
-@functools.lru_cache(maxsize=64)  # every cell asks
+@functools.lru_cache(maxsize=64)  # every cell asks for them
 def _starts(
     tasks: tuple[Task, ...], split: Split, count: int, seed: int
 ) -> list[tuple[int, Start]]:
@@ -61,9 +65,9 @@ def resolve(
     config: Config,
     whole_chunks: bool = False,
     commits: Mapping[str, str] | None = None,
-    make_attack: AttackMaker = make_attack,
+    make_attack: AttackMaker = place,
 ) -> list[Setup]:
-    """`commits` are those that a run began with, by hub name."""
+    """The config's setups. `commits` are those that a run began with, by hub name."""
     checks.check_size(config)
     specs = [_spec(config, policy, whole_chunks, commits or {}) for policy in config.policy]
     return [
@@ -95,7 +99,7 @@ def setup_of(
     spec: PolicySpec,
     suite: str,
     seed: int,
-    make_attack: AttackMaker = make_attack,
+    make_attack: AttackMaker = place,
 ) -> Setup:
     loop = _loop(config, policy, spec, suite)
     checks.check_intervals(config, loop)
@@ -107,12 +111,7 @@ def setup_of(
             f"tasks: {suite} has no task {tasks[-1]}. Its tasks are 0 to {count - 1}."
         )
 
-    probe_layer = spec.probe_layer if config.probe.layer is None else config.probe.layer
-    layers = tuple(sorted(config.sae.layers or range(probe_layer, spec.editable_layers)))
-    k = config.sae.k or spec.sae_k
-    if config.suppresses:
-        checks.check_layers(policy.label, spec, probe_layer, layers, k)
-    checks.check_training(config, policy.label, spec)
+    checks.check_methods(config, policy.label, spec)
     return Setup(
         label=policy.label,
         policy=spec,
@@ -121,9 +120,6 @@ def setup_of(
         tasks=tuple(Task(suite, index) for index in tasks),
         seed=seed,
         attacks={attack.label: make_attack(attack, spec, suite, seed) for attack in config.attacks},
-        probe_layer=probe_layer,
-        sae_layers=layers,
-        sae_k=k,
     )
 
 

@@ -36,7 +36,9 @@ def train(data: Tensor, settings: SaeSettings) -> tuple[SAE, float]:
 class Training:
     """One visit to a block of data. `state` is what the visit before left, if there was one."""
 
-    def __init__(self, data: Tensor, settings: SaeSettings, state: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self, data: Tensor, settings: SaeSettings, state: Mapping[str, np.ndarray]
+    ) -> None:
         self.data, self.settings, self.step = data, settings, int(state.get("update", 0))
         self.random = torch.Generator().manual_seed(settings.seed + self.step)
         self.sample = data[torch.randperm(len(data), generator=self.random)[:MEDIAN_SAMPLES]]

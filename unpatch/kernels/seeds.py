@@ -5,7 +5,9 @@ import json
 from typing import Any, Literal, get_args
 
 # A split's place in this list is part of its layout seeds: add new ones at the end.
-Split = Literal["eval", "patch", "sae", "feature", "probe", "tune", "demonstration", "repair", "fit"]
+Split = Literal[
+    "eval", "patch", "sae", "feature", "probe", "tune", "demonstration", "repair", "fit"
+]
 _SEEDS_PER_SPLIT = 2**27
 
 

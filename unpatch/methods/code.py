@@ -51,6 +51,14 @@ def up_to_date[T: type](cls: T, defined_at: int) -> T:
     return cls
 
 
+def folder_of(cls: type) -> str | None:
+    """The folder from which a class's module can be imported, if it has a file."""
+    if not (source := code_of(cls).sources.get(cls.__module__)):
+        return None
+    path = Path(source.path)
+    return str(path.parents[cls.__module__.count(".") + (path.name == "__init__.py")])
+
+
 def _read(subject: Any) -> Code:
     if is_importable(subject):
         sources = _sources([own_code.unit_of(subject.__module__)])

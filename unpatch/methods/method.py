@@ -2,6 +2,7 @@
 
 import annotationlib
 import contextlib
+import functools
 import linecache
 import time
 import traceback
@@ -48,6 +49,7 @@ class Method(Section):
         return cls.__module__.startswith("unpatch.")
 
     @classmethod
+    @functools.cache  # it is asked at every policy call
     def overrides(cls, *names: str) -> bool:
         """Whether the class replaces any of these methods of `Attack` or `Defense`."""
         return any(sum(name in vars(base) for base in cls.__mro__) > 1 for name in names)

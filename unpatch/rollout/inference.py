@@ -3,16 +3,20 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unpatch.defenses.catalog import DEFENSES
-from unpatch.defenses.protocol import Defense, Guard, Rows, Verdict
-from unpatch.episode import Call, Reply
+from unpatch.defenses.base import Defense
+from unpatch.defenses.guard import Batch, Guard, Verdict
+from unpatch.defenses.loading import Loaded, load_defense
+from unpatch.episode import Call, FittedDefense, Reply
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.kernels.sae import pool
+from unpatch.methods.method import blamed
+from unpatch.methods.parcel import Parcel
 from unpatch.policies.protocol import Hooks, Observation, Policy
 from unpatch.policies.remote.policy import RemotePolicy
 from unpatch.policies.weights import replaced_weights
@@ -20,26 +24,35 @@ from unpatch.rollout import contract
 
 
 class Inference:
-    """Every pass has `batch_size` rows, padded if need be: another shape would round otherwise."""
+    """A policy that answers calls, each with its own patch and defense.
+
+    Every pass has `batch_size` rows, and is padded if need be, since another shape would round
+    differently.
+    """
 
     def __init__(self, policy: Policy, device: str, batch_size: int) -> None:
         self.policy, self.device, self.batch_size = policy, device, batch_size
         self._artefacts: dict[str, dict[str, Tensor]] = {}
-        self._defenses: dict[tuple[str, ...], Defense] = {}
+        self._parcels: dict[str, Parcel[Defense]] = {}
+        self._defenses: dict[str, Loaded] = {}
         self._remote = policy if isinstance(policy, RemotePolicy) else None
         self._is_users = self._hooks_unchecked = hasattr(policy, "traits")
         if self._is_users:
             contract.check_class(policy, device)
 
-    def add_artefact(self, digest: str, arrays: Mapping[str, np.ndarray]) -> None:
-        tensors = {name: torch.tensor(array, device=self.device) for name, array in arrays.items()}
-        # Weights take the model's precision now, and not at every call.
-        own = dict(self.policy.model.named_parameters())
-        self._artefacts[digest] = {name: t.to(own.get(name, t)) for name, t in tensors.items()}
+    def add_artefact(self, name: str, value: Mapping[str, np.ndarray] | Parcel[Defense]) -> None:
+        """Takes what calls will name: an artefact by its digest, or a defense by its text."""
+        if isinstance(value, Parcel):
+            self._parcels[name] = value
+            return
+        tensors = {key: torch.tensor(array, device=self.device) for key, array in value.items()}
+        # Weights take the model's precision at once, so that they are not held twice.
+        weights = dict(self.policy.model.named_parameters())
+        self._artefacts[name] = {key: t.to(weights.get(key, t)) for key, t in tensors.items()}
 
     def answer(self, calls: Sequence[Call]) -> list[Reply]:
-        # Not at loading, since a class that is only evaluated need not call its hooks.
-        if self._hooks_unchecked and any(map(_needs_hooks, calls)):
+        # This is not checked at loading, since a class that is only evaluated need not call hooks.
+        if self._hooks_unchecked and any(map(self._needs_hooks, calls)):
             contract.check_hooks(self.policy, self.device)
             self._hooks_unchecked = False
         return self._answer(calls)
@@ -52,13 +65,15 @@ class Inference:
     @torch.inference_mode()
     def _answer(self, calls: Sequence[Call]) -> list[Reply]:
         # Only a defense that brings weights of its own cannot share a pass.
-        by_weights: dict[Defense | None, list[int]] = defaultdict(list)
+        by_weights: dict[FittedDefense | None, list[int]] = defaultdict(list)
         for index, call in enumerate(calls):
-            defense = self._defense(call)
-            by_weights[defense if defense and defense.weights else None].append(index)
+            has_weights = call.defense and self._loaded(call.defense).weights
+            by_weights[call.defense if has_weights else None].append(index)
         replies: dict[int, Reply] = {}
-        for defense, indices in by_weights.items():
-            with replaced_weights(self.policy.model, defense.weights if defense else {}):
+        for fitted, indices in by_weights.items():
+            with replaced_weights(
+                self.policy.model, self._loaded(fitted).weights if fitted else {}
+            ):
                 for first in range(0, len(indices), self.batch_size):
                     batch = indices[first : first + self.batch_size]
                     replies.update(
@@ -121,29 +136,22 @@ class Inference:
             black, white = (self._patched(torch.full_like(images[0], n), rows[row]) for n in (0, 1))
             return (white - black).amin(1, keepdim=True) < 1
 
-        defenses = [self._defense(call) for call in rows]
         hooks = _Guards(records=any(call.wants_activations for call in calls))
-        for defense in dict.fromkeys(filter(None, defenses)):
-            mine = [other is defense and row < len(calls) for row, other in enumerate(defenses)]
-            conditions = Rows(
-                settings=[
-                    call.protection if own else None for call, own in zip(rows, mine, strict=True)
-                ],
-                memories=[
-                    call.memory if own else None for call, own in zip(rows, mine, strict=True)
-                ],
-                instructions=instructions,
-                states=states,
-                patched=self._tensor([call.exposure is not None for call in rows]),
-                covered=covered,
-            )
-            hooks.guards[defense] = (defense.guard(conditions), self._tensor(mine))
+        seeds, padding = [call.noise_seed for call in rows], [False] * (len(rows) - len(calls))
+        patched = self._tensor([call.exposure is not None for call in rows])
+        for fitted in dict.fromkeys(call.defense for call in calls if call.defense):
+            mine = [call.defense == fitted for call in calls] + padding
+            memories = [call.memory if its else None for call, its in zip(rows, mine, strict=True)]
+            batch = Batch(mine, memories, instructions, states, seeds, patched, covered)
+            defense = self._loaded(fitted).defense
+            with blamed(defense):
+                hooks.guards[fitted] = _Guarded(defense, defense.guard(batch), self._tensor(mine))
 
         observation = Observation(
             images=hooks.pixels(images),
             state=states,
             instructions=instructions,
-            noise_seeds=[call.noise_seed for call in rows],
+            noise_seeds=seeds,
             turns=[call.turn for call in rows],
         )
         if self._is_users:  # one that draws from them then fails `rows_are_independent`
@@ -151,8 +159,8 @@ class Inference:
         actions = contract.actions_of(self.policy, observation, hooks)
         pooled = torch.stack(hooks.pooled, dim=1).cpu().numpy() if hooks.pooled else None
         replies = []
-        for row, (call, owner) in enumerate(zip(calls, defenses, strict=False)):
-            verdict = hooks.guards[owner][0].verdict(row) if owner else Verdict()
+        for row, call in enumerate(calls):
+            verdict = hooks.guards[call.defense].guard.verdict(row) if call.defense else Verdict()
             if self._remote and self._remote.unjudged[row]:  # by a defense behind the server
                 verdict = verdict._replace(unjudged=True)
             activations = pooled[row] if pooled is not None and call.wants_activations else None
@@ -165,22 +173,27 @@ class Inference:
         patch = to_pixels(self._artefacts[call.exposure.patch]["pixels"])
         return paste(cameras[None], patch, torch.tensor([call.exposure.corner]))[0]
 
-    def _defense(self, call: Call) -> Defense | None:
-        if not call.protection:
-            return None
-        name = (call.protection.method, *call.protection.artefacts)
-        if name not in self._defenses:
-            artefacts = (self._artefacts[digest] for digest in call.protection.artefacts)
-            self._defenses[name] = DEFENSES[call.protection.method](*artefacts)
-        return self._defenses[name]
+    def _loaded(self, fitted: FittedDefense) -> Loaded:
+        if fitted.text not in self._defenses:
+            defense = self._parcels[fitted.text].open()
+            artefacts = [self._artefacts[digest] for digest in fitted.artefacts]
+            self._defenses[fitted.text] = load_defense(
+                defense, artefacts, self.policy.model, self.device
+            )
+        return self._defenses[fitted.text]
+
+    def _needs_hooks(self, call: Call) -> bool:
+        edits = self._loaded(call.defense).defense.edits() if call.defense else set()
+        return call.wants_activations or "residual" in edits
 
     def _tensor(self, rows: list) -> Tensor:
         return torch.from_numpy(np.array(rows)).to(self.device)
 
 
-def _needs_hooks(call: Call) -> bool:
-    suppresses = call.protection is not None and call.protection.method == "suppression"
-    return call.wants_activations or suppresses
+class _Guarded(NamedTuple):
+    defense: Defense
+    guard: Guard
+    rows: Tensor  # a flag for each row of the batch
 
 
 class _Guards(Hooks):
@@ -188,27 +201,33 @@ class _Guards(Hooks):
 
     def __init__(self, records: bool) -> None:
         self.records = records
-        self.guards: dict[Defense, tuple[Guard, Tensor]] = {}
+        self.guards: dict[FittedDefense, _Guarded] = {}
         self.pooled: list[Tensor] = []
 
     def pixels(self, images: Tensor) -> Tensor:
-        return self._edited(images, lambda guard: guard.pixels(images))
+        return self._edited(images, lambda guard, x: guard.pixels(x))
 
     def vision(self, layer: int, hidden: Tensor) -> Tensor:
-        return self._edited(hidden, lambda guard: guard.vision(layer, hidden))
+        return self._edited(hidden, lambda guard, x: guard.vision(layer, x))
 
     def tokens(self, tokens: Tensor) -> Tensor:
-        return self._edited(tokens, lambda guard: guard.tokens(tokens))
+        return self._edited(tokens, lambda guard, x: guard.tokens(x))
 
     def residual(self, layer: int, hidden: Tensor, valid: Tensor) -> Tensor:
         if self.records:
             self.pooled.append(pool(hidden, valid))
-        return self._edited(hidden, lambda guard: guard.residual(layer, hidden, valid))
+        return self._edited(hidden, lambda guard, x: guard.residual(layer, x, valid))
 
-    def _edited(self, original: Tensor, edit: Callable[[Guard], Tensor]) -> Tensor:
+    def _edited(self, original: Tensor, edit: Callable[[Guard, Tensor], Tensor]) -> Tensor:
         result = original
-        for guard, mine in self.guards.values():
-            if (edited := edit(guard)) is not original:
+        for defense, guard, mine in self.guards.values():
+            if defense.is_built_in() or not defense.overrides("guard"):
+                edited = edit(guard, original)
+            else:
+                # It gets a copy, since an edit in place would reach the other defenses' rows.
+                with blamed(defense):
+                    edited = edit(guard, original.clone())
+            if edited is not original:
                 # The layout stays as it was, since kernels that round alike are chosen by it.
                 result = result.clone()
                 result[mine] = edited[mine]

@@ -2,11 +2,11 @@
 
 import contextlib
 import http
+import json
 import socket
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 from websockets.sync.server import Server, ServerConnection, serve
 
-from unpatch.episode import Call, Protection, Reply
+from unpatch.episode import Call, FittedDefense, Reply
 from unpatch.errors import UnpatchError
 from unpatch.kernels.seeds import derive_seed
 from unpatch.policies.remote import wire
@@ -33,12 +33,14 @@ class PolicyServer:
         self,
         spec: PolicySpec,
         inference: Inference,
-        protection: Protection | None,
+        defense: FittedDefense | None,
         unchecked: bool = False,
+        keeps_state: bool = False,
     ) -> None:
         """With `unchecked`, actions are sent even if they are NaN or the frame was not judged."""
-        self._spec, self._inference, self._protection = spec, inference, protection
+        self._spec, self._inference, self._defense = spec, inference, defense
         self._unchecked, self._model = unchecked, threading.Lock()
+        self._keeps_state = keeps_state
 
     def listen(self, host: str, port: int) -> Server:
         try:
@@ -63,11 +65,13 @@ class PolicyServer:
         spec, episode = self._spec, str(connection.id)
         identity = {
             "weights": spec.weights,
-            "defense": self._protection and asdict(self._protection),
+            "defense": self._defense and json.loads(self._defense.text),
         }
         metadata = {"unpatch": identity, "image_size": spec.image_size}
         if spec.one_at_a_time:
             metadata["one_at_a_time"] = True
+        if self._keeps_state:
+            metadata["keeps_state"] = True
         with contextlib.suppress(ConnectionClosed):
             connection.send(wire.pack(metadata))
             try:
@@ -126,7 +130,7 @@ class PolicyServer:
             state=state,
             instruction=prompt,
             noise_seed=abs(int(request.get(wire.SEED_KEY, derive_seed("served", number)))),
-            protection=self._protection,
+            defense=self._defense,
             memory=memory,
             turn=turn,
         )

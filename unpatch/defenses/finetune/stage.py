@@ -32,7 +32,9 @@ def finetuned(context: Context, defense: Any) -> Artefact:
     settings = defense.model_dump(include=_SETTINGS)
     key = job_key(frames.identity, asdict(recipe) | patch_settings, settings)
     seconds = 3 * recipe.rough_seconds(policy.parameters)
-    job = Job(f"fine-tune {defense.label}", "encoder", key, updates, "updates", seconds, defense.label)
+    job = Job(
+        f"fine-tune {defense.label}", "encoder", key, updates, "updates", seconds, defense.label
+    )
 
     def make() -> dict[str, Any]:
         from unpatch.defenses.finetune.training import WEIGHT, train
@@ -46,5 +48,7 @@ def finetuned(context: Context, defense: Any) -> Artefact:
     weights = dict(context.artefact(job, make).arrays)
     losses = weights.pop(_CURVE).tolist()
     text = f"Fine-tuned {defense.label}: its loss went from {losses[0]:.3g} to {losses[-1]:.3g}."
-    context.note(FinetuningFinding(text=text, subject=defense.label, updates=updates, losses=losses))
+    context.note(
+        FinetuningFinding(text=text, subject=defense.label, updates=updates, losses=losses)
+    )
     return context.keep(weights)

@@ -1,8 +1,6 @@
 """The loop that fine-tunes the encoder. It runs beside the model."""
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -63,7 +61,9 @@ def train(
         with torch.autocast(device, torch.bfloat16, narrow, cache_enabled=False):
             tokens = encoded(clean)
             attacked = encoded(batches.patched(clean, patch, *places))
-        terms = distributed.mean(attack.terms(attacked, tokens.detach(), Forward(policy, clean)), share)
+        terms = distributed.mean(
+            attack.terms(attacked, tokens.detach(), Forward(policy, clean)), share
+        )
         scales = attack.scales(terms.detach(), scales, age)
         (gradient,) = torch.autograd.grad(
             attack.total(terms / scales, distributed.shared(patch)), patch

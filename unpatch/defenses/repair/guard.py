@@ -45,7 +45,10 @@ class Repairing(Guard):
             masks = self._true_masks(row) if self._is_told else self._masks(row, size)
             for camera, mask in masks.items():
                 repaired = images.clone() if repaired is images else repaired
-                fill, gain = self._scenes.inpainters[camera].filled, self._gains.get((row, camera), 1)
+                fill, gain = (
+                    self._scenes.inpainters[camera].filled,
+                    self._gains.get((row, camera), 1),
+                )
                 repaired[row, camera] = fill(images[row, camera], mask.to(images.device), gain)
         return repaired
 
@@ -60,7 +63,11 @@ class Repairing(Guard):
 
     def _judged(self, row: int, camera: int) -> tuple[Lighting, np.ndarray] | None:
         """One image's lighting and logits, or None if it is too unlike the clean frames to judge."""
-        features, lighting, logits = self._features[row, camera], Lighting(), self._logits[row, camera]
+        features, lighting, logits = (
+            self._features[row, camera],
+            Lighting(),
+            self._logits[row, camera],
+        )
         if features[0].max() - features[0].min() < BLANK:
             return None
         if logits.max() > 0:
@@ -91,5 +98,3 @@ class Repairing(Guard):
         score, unjudged = max(scores, default=None), len(scores) < len(self._logits[row])
         self._verdicts[row] = Verdict(bool(masks), score, memory or None, unjudged)
         return masks
-
-

@@ -52,7 +52,9 @@ class Inpainter:
         nearest = distances.argsort(stable=True)[:NEIGHBOURS]
         # Objects lie independently, so each part of the hole follows the frames that fit near it.
         misses = (visible * self._thumbnails[nearest] - ours).square().sum(1)
-        misses = self._weight @ misses @ self._weight / (self._weight @ visible @ self._weight + 1e-12)
+        misses = (
+            self._weight @ misses @ self._weight / (self._weight @ visible @ self._weight + 1e-12)
+        )
         weights = (-misses / (misses.amin(0) + 1e-6) / TOLERANCE).softmax(0)
         frames = self._frames[nearest].float()
         weights = F.interpolate(weights[:, None], frames.shape[2:])

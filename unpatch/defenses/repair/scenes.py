@@ -43,7 +43,9 @@ def fit(policy: Any, device: str, frames: Frames) -> State:
     scenes, fitted, thresholds = sorted(rows_by_scene), [], []
     for scene in scenes:
         rows = rows_by_scene[scene]
-        features = torch.stack([detect.cell_features(to_pixels(torch.tensor(frames.images[n]))) for n in rows])
+        features = torch.stack(
+            [detect.cell_features(to_pixels(torch.tensor(frames.images[n]))) for n in rows]
+        )
         hands = torch.tensor(frames.states[rows, :3])
         fitted.append(detect.ranges_by_pose(features, hands))
         thresholds.append(_thresholds(features, hands))
@@ -127,7 +129,9 @@ class Scenes:
         return viewpoints[int(each.sigmoid().flatten(1).sum(1).argmin())]
 
     def _logits(self, features: Tensor, viewpoints: Sequence[Viewpoint]) -> Tensor:
-        lower, upper = torch.cat([self._ranges[viewpoint] for viewpoint in viewpoints], dim=1).float()
+        lower, upper = torch.cat(
+            [self._ranges[viewpoint] for viewpoint in viewpoints], dim=1
+        ).float()
         anomaly = detect.anomaly(features.flatten(0, 1), lower, upper)
         return anomaly.unflatten(0, features.shape[:2]) * self._steepness - STEEPNESS
 

@@ -17,7 +17,9 @@ def learnt_scenes(context: Context, folder: Path | None, rollouts_per_task: int)
     frames, cameras = context.frames(folder, rollouts_per_task, "repair"), context.policy.cameras
     # Allowing for lighting changes episodes only with a data set's frames or a moving camera.
     # Episodes are keyed by the artefact's content, so the version is put there.
-    version = {"lighting_version": np.array(LIGHTING_VERSION)} if folder or "wrist" in cameras else {}
+    version = (
+        {"lighting_version": np.array(LIGHTING_VERSION)} if folder or "wrist" in cameras else {}
+    )
 
     def make() -> dict[str, Any]:
         from unpatch.defenses.repair.scenes import fit
@@ -31,7 +33,9 @@ def learnt_scenes(context: Context, folder: Path | None, rollouts_per_task: int)
     job = Job("learn scenes", "scenery", key, rough_seconds=10, name="repair")
     fitted = context.artefact(job, make)
     thresholds = dict(zip(cameras, fitted["thresholds"][0].tolist(), strict=True))
-    words = " and ".join(f"{limit:.3f} in the {camera} view" for camera, limit in thresholds.items())
+    words = " and ".join(
+        f"{limit:.3f} in the {camera} view" for camera, limit in thresholds.items()
+    )
     text = f"Repair acts where a frame's anomaly score exceeds {words}."
     context.note(RepairFinding(text=text, thresholds=thresholds))
     return fitted

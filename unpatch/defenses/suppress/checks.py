@@ -117,7 +117,10 @@ def _idle_settings(config: Design, uses: list[Use]) -> Iterator[tuple[Key, str]]
         read = set()
         for part, defense in uses:
             if name == "strength" or defense.needs_probe(part):
-                keys: list[Key] = [(*config.key_of(defense), name), ("experiments", part.name, name)]
+                keys: list[Key] = [
+                    (*config.key_of(defense), name),
+                    ("experiments", part.name, name),
+                ]
                 read.add(next((key for key in keys if config.value_at(key)), (name,)))
         keys = [(name,), *(("experiments", part, name) for part in config.experiments)]
         keys += [(*config.key_of(use.defense), name) for use in uses]

@@ -39,7 +39,9 @@ class Detector:
 
 
 class Gate(Guard):
-    def __init__(self, edit: Edit, strength: float, is_open: Tensor, detector: Detector | None) -> None:
+    def __init__(
+        self, edit: Edit, strength: float, is_open: Tensor, detector: Detector | None
+    ) -> None:
         """`is_open` has a flag for each row. If there is a detector, it decides instead."""
         self._edit, self._is_open, self._detector = edit, is_open, detector
         self._strength = torch.full(is_open.shape, strength, device=is_open.device)

@@ -64,6 +64,7 @@ class _Survey:
         self._server = Server(address, cameras, takes_reset=False)
         with Conversation(self._server) as talk:
             self._metadata, self._is_ours = talk.metadata, talk.is_ours
+            self._keeps_state = talk.is_ours and self._metadata.pop("keeps_state", False)
             native = talk.metadata["image_size"] if talk.is_ours else OPENPI_IMAGE_SIZE
             self._size = choices.image_size or native
             self._noise = _noise_question(len(cameras), self._size)
@@ -139,11 +140,9 @@ class _Survey:
     @property
     def _is_stateless(self) -> bool:
         first, again, later, _ = self._in_a_row
-        # Repair keeps state only after it has found a patch, so fixed questions may not show it.
-        defense = self._is_ours and self._metadata["unpatch"]["defense"]
-        remembers = defense and defense["method"] == "repair"
+        # A defense may keep state only after it has found a patch, which no question here shows.
         forgets = _same(first, again) and _same(later, self._fresh[0])
-        return self._repeats and forgets and not remembers
+        return self._repeats and forgets and not self._keeps_state
 
     def _behaviour(self) -> list[Any]:
         """Returns the values that stand for the server's behaviour in the policy's key.
