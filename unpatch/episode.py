@@ -55,7 +55,7 @@ class Start:
         return json.dumps(self.identity)
 
     def random_corner(self, side: int, height: int, width: int) -> tuple[int, int]:
-        """Draws a patch's corner. It is the same for all patches of one size, so they are paired."""
+        """Draws a patch's corner. It is the same for all patches of one size."""
         return self.seed_for("x") % (side - width + 1), self.seed_for("y") % (side - height + 1)
 
     def seed_for(self, *purpose: Any) -> int:

@@ -38,8 +38,8 @@ class Batches:
         if recipe.evasion:  # it starts as what it most often covers
             x, y = recipe.position or (0, 0)
             frames = self.clean(self.training[:CAMOUFLAGE_FRAMES]).images.cpu()
-            cameras = recipe.camouflaged_as(frames.shape[1])
-            covered = frames[:, cameras, :, y : y + recipe.size, x : x + recipe.size]
+            views = recipe.camouflaged_as(frames.shape[1])
+            covered = frames[:, views, :, y : y + recipe.size, x : x + recipe.size]
             return patch.lerp(covered.median(0).values.view_as(patch), 0.98).to(self.device)
         return attack.first_patch(patch).to(self.device)
 

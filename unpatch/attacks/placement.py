@@ -1,4 +1,4 @@
-"""Gives an attack its size, cameras and place in one policy's image, and its times in an episode."""
+"""Gives an attack its size, cameras and place in one policy's image, and its times to show."""
 
 import functools
 from dataclasses import dataclass

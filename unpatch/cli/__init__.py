@@ -11,6 +11,11 @@ from unpatch.cli.output import outlive_readers
 from unpatch.errors import UnpatchError
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which would report all that is left as leaks
+        gc.freeze()
+
+
 def main() -> None:
     stopped_by = signal.SIGINT
 
@@ -23,7 +28,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, stop)
     outlive_readers()
     gc.set_threshold(200_000)  # a sweep is millions of small objects, and none of them garbage
-    atexit.register(gc.freeze)  # nor need they be searched at the end
+    atexit.register(_skip_last_collection)
     try:
         app()
     except (UnpatchError, OSError) as error:

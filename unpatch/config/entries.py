@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import (
     AfterValidator,
@@ -32,7 +32,7 @@ def entries_of(registry: Registry[Any]) -> Any:
     """The type of a config key that lists methods."""
     entry = Annotated[Any, PlainValidator(lambda value, info: _methods(registry, value, info))]
     return Annotated[
-        tuple[entry, ...],  # type: ignore[valid-type]
+        tuple[entry, ...],
         BeforeValidator(listed),
         AfterValidator(_joined),
         PlainSerializer(_as_entries),
@@ -90,17 +90,17 @@ def _methods(registry: Registry[Any], entry: Any, info: ValidationInfo) -> list[
     except ValueError as error:
         if not (info.context and isinstance(kind, str)):  # which only a saved config has
             raise
-        cls = _unavailable(registry.base, kind, str(error))
+        cls = _unavailable(cast("Any", registry.base), kind, str(error))
         values = {key: value for key, value in values.items() if key in cls.known_keys()}
     if isinstance(kind, str) and ":" not in kind and not cls.is_built_in():
         values = {"name": folded(kind)} | values  # an installed package's name for it
 
     fields = {folded(name): field for name, field in cls.config_keys().items()}
-    for key in [key for key in values if key not in fields]:
-        if any(key in other.config_keys() for other in registry.built_in_classes()):
-            if values.pop(key) is not None:
-                label = values.get("name") or cls.model_construct(**values).entry_name
-                raise ValueError(f"'{key}' has no effect on the {cls.noun} '{label}'")
+    for key in sorted(values.keys() - fields.keys(), key=str):
+        is_anothers = any(key in other.config_keys() for other in registry.built_in_classes())
+        if is_anothers and values.pop(key) is not None:
+            label = values.get("name") or cls.model_construct(**values).entry_name
+            raise ValueError(f"'{key}' has no effect on the {cls.noun} '{label}'")
 
     swept = {
         key: _sweep(key, values[key])
@@ -161,7 +161,9 @@ def _unavailable(base: Any, kind: str, why: str) -> Any:
     def refuse(*_: Any) -> Any:
         raise UnpatchError(f"The run's {base.noun} is not available: {why}.")
 
-    members = dict.fromkeys(("loss", "pixels", "fit", "make", "stored_identity"), refuse)
+    members: dict[str, Any] = dict.fromkeys(
+        ("loss", "pixels", "fit", "make", "stored_identity"), refuse
+    )
     members |= {"__module__": __name__, "kind": kind}
     if "evasion_weights" in vars(base):
         members |= {"evasion_weights": (1.0,), "fits_on_patch": True}

@@ -80,11 +80,11 @@ class Config(_FamilyKeys):
     renderer: Choice[Literal["software", "gpu"]] = "software"
     """`software` is Mesa on the simulator's own core. `gpu` [shares the GPU](cluster.md#gpus) with
     the policy."""
-    attacks: Attacks = Field((ATTACKS.default,), validate_default=True)  # type: ignore[assignment]
+    attacks: Attacks = Field((ATTACKS.default,), validate_default=True)
     """The patches. See [below](#an-entry-of-attacks)."""
     exposures: Many[ExposureName] = (BENIGN, "3", "10", PERSISTENT)
     """When the patch shows: never, for that many 10-step intervals, or all the time."""
-    defenses: Defenses = Field(USUAL_DEFENSES, validate_default=True)  # type: ignore[assignment]
+    defenses: Defenses = Field(USUAL_DEFENSES, validate_default=True)
     """The defenses. See [below](#an-entry-of-defenses)."""
     experiments: dict[Name, ExperimentConfig] = Field(default={}, max_length=100)
     """Named [parts of the sweep](#experiments). Without any, there is one called `main`."""

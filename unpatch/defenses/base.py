@@ -54,7 +54,7 @@ class Defense(Method):
     """A [data set of demonstrations](attacks.md#frames) to take the frames from instead."""
     fit_on: Name | None = None
     """The name of the attack to fit on. The default is the attack that it faces."""
-    source: Path | str | None = Field(None, alias="from")  # a string is in S3
+    source: Path | str | None = Field(default=None, alias="from")  # a string is in S3
     """Another run folder with the same policy weights, whose fit is taken."""
 
     _artefacts: Sequence[Mapping[str, Any]] = PrivateAttr(default=())
@@ -139,7 +139,7 @@ class Defense(Method):
         return self
 
     def setting_at(self, exposure: str) -> Any:
-        """A hashable value that is equal for the variants and exposures that `tuned` treats alike."""
+        """A hashable value, equal for the variants and exposures that `tuned` treats alike."""
         return None
 
     def equivalent_at(self, exposure: str) -> Defense | None:

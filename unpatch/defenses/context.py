@@ -20,6 +20,7 @@ from unpatch.episode import BEHAVIOUR, ControlLoop, Episode
 from unpatch.findings import Finding
 from unpatch.kernels.search import Range, Trial
 from unpatch.kernels.seeds import Split, derive_seed, digest
+from unpatch.methods.method import Method
 from unpatch.policies.spec import PolicySpec
 from unpatch.sim.tasks import Task
 
@@ -195,8 +196,8 @@ def stage[C: Context, **P, T](
                 try:
                     return function(context, *arguments, **named)
                 except NotMade as missing:
-                    # Attacks that come to the same patch must come to the same stand-in too.
-                    rest = [a for a in arguments if not isinstance(a, PlacedAttack)]
+                    # Methods that differ only in their names must get the same stand-in.
+                    rest = [a for a in arguments if not isinstance(a, PlacedAttack | Method)]
                     return stand_in(digest(function.__qualname__, missing.args, repr(rest)))
 
             assert not named, "A stage's arguments are given by position."

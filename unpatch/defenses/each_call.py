@@ -62,7 +62,7 @@ class EachCall(Guard):
         if unreached := self._edits - self._reached:
             raise breach(
                 self._defense,
-                f"the policy never calls `hooks.{min(unreached)}`, so the defense would do nothing.",
+                f"the policy never calls `hooks.{min(unreached)}`, so it would do nothing.",
             )
         call = self._calls[row]
         try:

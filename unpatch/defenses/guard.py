@@ -46,7 +46,8 @@ class Batch:
     instructions: Sequence[str]
     states: Tensor
     seeds: Sequence[int]
-    # The truth, for oracles only: whether the patch shows, and a row's mask (camera, 1, size, size).
+    # The truth, for oracles only: whether the patch shows, and a row's mask
+    # (camera, 1, size, size).
     patched: Tensor
     covered: Callable[[int], Tensor] | None = None
 

@@ -80,7 +80,8 @@ def _optimised(
             arrays = [dict(session.artefacts[digest].arrays) for digest in opponent.artefacts]
             fitted = session.once(opponent, lambda: session.pool.share((opponent.text, arrays)))
             train = (optimise_against, session.defenses[opponent.text], fitted)
-        given, spreads = (*train, key, frames, method, recipe), not method.overrides("update")
+        given: Any = (*train, key, frames, method, recipe)
+        spreads = not method.overrides("update")  # its own optimiser would see one GPU's share
         state = scope.train(job, *given, batch=recipe.batch, spreads=spreads)
         return {name: state[name] for name in ("pixels", "validation_losses", "nad")}
 

@@ -1,6 +1,7 @@
 """Refuses a config that does not fit its policy or suite, before any work is done."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from unpatch.config import Config
 from unpatch.defenses.catalog import FAMILIES
@@ -41,7 +42,7 @@ def _episodes(config: Config, tasks: dict[str, int]) -> Iterator[tuple[str, int]
         rows += len(part.seeds or [0]) * len(part.attacks) * len(part.exposures) * arms * starts
     yield "evaluation", rows
 
-    methods = (*config.attacks, *config.defenses)
+    methods: list[Any] = [*config.attacks, *config.defenses]
     per_task = {"collecting frames": max(method.rollouts_per_task for method in methods)}
     for family in FAMILIES:
         per_task |= family.episodes_per_task(config)

@@ -90,7 +90,7 @@ class FinishedRun(StoredRun):
 
 
 def opened(session: Session, setup: Setup, where: str) -> tuple[Session, Setup]:
-    """Opens the run that a defense is taken `from`. Its policy is this one, so it needs no files."""
+    """Opens the run that a defense is taken `from`. It needs no checkpoint of its own."""
     try:
         folder = RunFolder.existing(where)
     except UnpatchError as error:

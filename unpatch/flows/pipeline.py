@@ -89,7 +89,7 @@ def _sweep(runner: Runner, setups: list[Setup], evaluate: bool) -> None:
     cells.sort(key=lambda cell: order.index(cell["experiment"]))
     if not evaluate:
         _adopt(runner, setups)
-    # This comes before evaluating, so that rows from before a patch or probe was remade never count.
+    # This comes first, so that rows from before a patch or a fit was remade never count.
     runner.writer.view.keep_only(wanted := [*itertools.chain(runner.writer.rows, *rows.values())])
     runner.folder.update_record(cells=cells, **_found(runner))
     if evaluate:
@@ -107,7 +107,7 @@ def _is_tuned(runner: Runner, setups: list[Setup]) -> bool:
 
 
 def _found(runner: Runner) -> dict[str, Any]:
-    """What the stages found and made, in an order that does not depend on which finished first."""
+    """What the stages found and made, in an order that does not depend on their timing."""
     findings = in_order(runner.findings, (attack.label for attack in runner.config.attacks))
     artefacts = sorted({tuple(entry.items()) for entry in runner.named_artefacts})
     return {"findings": [f.stored() for f in findings], "artefacts": list(map(dict, artefacts))}

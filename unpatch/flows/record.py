@@ -20,7 +20,7 @@ LASTING = ("versions", "earlier_versions", "commits")
 
 
 def description(config: Config, setups: list[Setup]) -> dict[str, Any]:
-    """The config's part of the record. `experiment` is equal only for configs with equal results."""
+    """The config's part of the record. Only configs with equal results share an `experiment`."""
     settings = config.model_dump(
         mode="json", exclude={"workers", "assets", "hung_after", "renderer"}
     )

@@ -101,7 +101,7 @@ class Scope(Context):
 def _part(
     policy: Any, device: str, state: State, stage: str, batch: int, until: int, *given: Any
 ) -> tuple[State, float]:
-    """Runs one part and times it there, since the wait for a free policy says nothing of its pace."""
+    """Runs one part and times it there, since the wait for a policy says nothing of its pace."""
     started = time.monotonic()
     remedy = (
         f"Lower its `batch`, which is {batch}, or set `policy.precision: bfloat16`. "

@@ -55,7 +55,7 @@ def serve(
             inference.add_artefact(digest, planner.artefacts[digest].arrays)
     keeps_state = bool(fitted and planner.defenses[fitted.text].may_keep_state())
     with PolicyServer(spec, inference, fitted, unchecked, keeps_state).listen(host, port) as server:
-        # It starts before it is announced, since closing a server that has not begun to serve waits for ever.
+        # It starts before it is announced: closing a server that is not serving waits for ever.
         (serving := threading.Thread(target=server.serve_forever)).start()
         name = f"[{host}]" if ":" in host else host
         address = f"ws://{name}:{server.socket.getsockname()[1]}"

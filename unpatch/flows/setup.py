@@ -43,7 +43,7 @@ class Setup:
     def starts(
         self, split: Split, per_task: int, seed: int | None = None
     ) -> list[tuple[int, Start]]:
-        """The starts, with their numbers within each task. Only evaluation uses the official starts."""
+        """The starts, numbered within each task. Only evaluation uses the official ones."""
         return _starts(self.tasks, split, per_task, self.seed if seed is None else seed)
 
     def cell(self, split: Split, **condition: Any) -> Cell:

@@ -25,14 +25,14 @@ class Registry[M: Method]:
 
     def find(self, kind: Any) -> type[M]:
         """Takes a name or a class. Raises `ValueError`, with a message for the user."""
-        reference = kind if isinstance(kind, type) else self._reference(kind)
+        reference = kind.__qualname__ if isinstance(kind, type) else self._reference(kind)
         try:
             found = kind if isinstance(kind, type) else pkgutil.resolve_name(reference)
             if is_method := isinstance(found, type) and issubclass(found, self.base):
                 found = up_to_date(found, found.defined_at)
                 found.model_rebuild()
         except (Exception, SystemExit) as error:  # the user's module may raise anything
-            raise ValueError(_import_failure(str(reference), error)) from error
+            raise ValueError(_import_failure(reference, error)) from error
         if not is_method:
             raise ValueError(f"{kind} is not a subclass of unpatch.{self.base.__name__}")
         return found

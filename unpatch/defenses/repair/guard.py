@@ -62,7 +62,7 @@ class Repairing(Guard):
         return masks
 
     def _judged(self, row: int, camera: int) -> tuple[Lighting, np.ndarray] | None:
-        """One image's lighting and logits, or None if it is too unlike the clean frames to judge."""
+        """One image's lighting and logits, or None if it is too unusual to judge."""
         features, lighting, logits = (
             self._features[row, camera],
             Lighting(),

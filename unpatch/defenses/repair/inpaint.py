@@ -12,7 +12,7 @@ TOLERANCE = 0.2  # a frame's weight is exp(−its error / the best frame's error
 
 
 def clean_frames_of(images: np.ndarray) -> np.ndarray:
-    """Picks evenly spaced frames, and shrinks them. Both are uint8 (frame, camera, size, size, 3)."""
+    """Picks evenly spaced frames from uint8 (frame, camera, size, size, 3), and shrinks them."""
     picks = np.unique(np.linspace(0, len(images) - 1, MOST_FRAMES).round().astype(int))
     side = min(LONGEST_SIDE, images.shape[2])
     frames = (torch.tensor(images[pick]).movedim(-1, 1) for pick in picks)

@@ -23,7 +23,7 @@ class Lighting(NamedTuple):
 
     @classmethod
     def of(cls, features: Tensor, ranges: Tensor) -> Self:
-        """Estimates it from one image's features (9, cell, cell), and their lower and upper ends (2, 9, …).
+        """Estimates it from an image's features (9, cell, cell) and their ranges (2, 9, …).
 
         The median over all ends is the value that lies least far outside the ranges. A patch on
         under half of the image cannot choose it.

@@ -122,7 +122,7 @@ class Scenes:
         return found
 
     def _best_fit(self, cameras: Tensor, viewpoints: Sequence[Viewpoint]) -> Viewpoint:
-        """The viewpoint that explains the frame best. A robot is told its task, but not its room."""
+        """The viewpoint that explains the frame best. A robot is told its task, not its room."""
         if len(viewpoints) == 1:
             return viewpoints[0]
         each = self._logits(cameras.expand(len(viewpoints), *cameras.shape), viewpoints)

@@ -59,7 +59,7 @@ class Suppression(SuppressionSettings):
 
 
 class Gated(Suppression):
-    """The paper's defense: it suppresses the attack's feature in the calls where the probe fires."""
+    """The paper's defense: it suppresses the attack's feature in the calls when the probe fires."""
 
     kind = "gated"
     uses_probe = True

@@ -85,7 +85,7 @@ class ProbeConfig(Section):
     """The linear probe that detects the patch."""
 
     layer: Index | None = None
-    """The block whose output it reads. The default is 9 for SmolVLA, 5 for π0.5 and 0 for `mini`."""
+    """The block that it reads. The default is 9 for SmolVLA, 5 for π0.5 and 0 for `mini`."""
     pairs_per_task: Annotated[Count, Field(ge=3)] = 10
     """How many pairs of a clean and an attacked rollout it learns from. It needs at least 3."""
     intervals: Count = 3

@@ -44,8 +44,9 @@ class StrengthAndThreshold:
         )
 
     def space(self, context: Context) -> dict[str, Range]:
+        low, high = context.config.tuning.strength_range
         ranges = {
-            "strength": Range(*context.config.tuning.strength_range, log=True),
+            "strength": Range(low, high, log=True),
             "logit": Range(*logits_worth_trying(probe(context, self.attack))),
         }
         return {name: ranges[name] for name in self.names}
