@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unpatch.defenses import import_findings
+from unpatch.defenses.catalog import import_findings
 from unpatch.findings import Finding, read_finding
 from unpatch.kernels.paired import ALPHA, Estimate, holm, mcnemar, recovered_share
 from unpatch.kernels.statistics import rate_interval, rates_from_counts
