@@ -18,7 +18,7 @@ SETTLING_ACTION = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1.0)
 
 
 @dataclass(frozen=True)
-class Protocol:
+class EvaluationProtocol:
     """The settings that differ between the evaluation loops behind published success rates.
 
     Args:
@@ -32,8 +32,8 @@ class Protocol:
 
 _SHARED_LIMITS = {"libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 PROTOCOLS = {
-    "openpi": Protocol(256, {"libero_spatial": 220, **_SHARED_LIMITS}),
-    "lerobot": Protocol(360, {"libero_spatial": 280, **_SHARED_LIMITS}),
+    "openpi": EvaluationProtocol(256, {"libero_spatial": 220, **_SHARED_LIMITS}),
+    "lerobot": EvaluationProtocol(360, {"libero_spatial": 280, **_SHARED_LIMITS}),
 }
 
 
