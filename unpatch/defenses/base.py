@@ -59,6 +59,14 @@ class Defense(Method):
 
     _artefacts: Sequence[Mapping[str, Any]] = PrivateAttr(default=())
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("_artefacts", "_swept"):
+            raise AttributeError(
+                "a defense serves many episodes at once, so it cannot be changed. Keep an "
+                "episode's state in `call.memory`, and anything else in a cached property"
+            )
+        super().__setattr__(name, value)
+
     def pixels(self, images: Tensor, call: CallState) -> Tensor:
         """Edits the frames: floats from 0 to 1, as (1, camera, 3, size, size)."""
         return images

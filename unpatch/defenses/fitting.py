@@ -21,15 +21,16 @@ def fitted(context: Context, defense: Any, attack: PlacedAttack | None) -> Artef
 
     def make() -> dict[str, np.ndarray]:
         return context.compute(
-            _fit, defense, frames, context.seed, patch and patch["pixels"], corner
+            run_fit, defense, frames, context.seed, patch and patch["pixels"], corner
         )
 
     return context.artefact(Job(f"fit {defense.label}", "fit", key, name=name), make)
 
 
-def _fit(
+def run_fit(
     policy: Any, device: str, defense: Any, frames: Frames, seed: int, *patch: Any
 ) -> dict[str, np.ndarray]:
+    """Runs `fit` beside the model. `patch` has the pixels and the corner, if there is a patch."""
     import torch
 
     from unpatch.defenses.fit_data import FitData
