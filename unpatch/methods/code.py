@@ -3,6 +3,7 @@
 import ast
 import importlib
 import sys
+import time
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +14,17 @@ from unpatch.methods import importer
 from unpatch.methods.importer import Source
 from unpatch.methods.live_code import described, is_importable
 from unpatch.policies import own_code
+
+
+class Definition(NamedTuple):
+    """Where and when a class was defined, to tell whether its file has been edited since."""
+
+    file: str | None
+    nanoseconds: int
+
+    @classmethod
+    def now(cls, module: str) -> Definition:
+        return cls(getattr(sys.modules.get(module), "__file__", None), time.time_ns())
 
 
 class Code(NamedTuple):
@@ -33,15 +45,24 @@ def code_of(subject: Any) -> Code:
     return _known[subject]
 
 
-def up_to_date[T: type](cls: T, defined_at: int) -> T:
+def up_to_date[T: type](cls: T, definition: Definition) -> T:
     """The class as its files define it now. They are imported again if they have been edited."""
     if cls.__module__.startswith("unpatch."):
         return cls
+    newest = getattr(sys.modules.get(cls.__module__), cls.__qualname__, cls)
+    is_from_a_file = definition.file and cls.__module__ != "__main__"
+    if (
+        is_from_a_file
+        and getattr(newest, "definition", Definition(None, 0)).file == definition.file
+    ):
+        cls, definition = newest, newest.definition  # type: ignore[attr-defined]
     before, now = _known.get(cls), _read(cls)
     if before:
         edited = before.sources != now.sources
     else:
-        edited = any(Path(s.path).stat().st_mtime_ns > defined_at for s in now.sources.values())
+        edited = any(
+            Path(s.path).stat().st_mtime_ns > definition.nanoseconds for s in now.sources.values()
+        )
     if edited and is_importable(cls):
         importer.replace_modules(now.sources)
         module = importlib.import_module(cls.__module__)
@@ -93,6 +114,6 @@ def _is_unrelated(node: ast.stmt, tree: ast.Module, subject: Any) -> bool:
     """Whether the node defines another attack or defense, which nothing else in the file names."""
     if not isinstance(node, ast.ClassDef) or node.name == subject.__name__:
         return False
-    is_method = hasattr(getattr(sys.modules[subject.__module__], node.name, None), "defined_at")
+    is_method = hasattr(getattr(sys.modules[subject.__module__], node.name, None), "definition")
     others = (ast.unparse(other) for other in tree.body if other is not node)
     return is_method and not any(node.name in text for text in others)

@@ -26,7 +26,11 @@ def look_beside(module: str, folders: Iterable[Path]) -> None:
     for folder in (str(folder.absolute()) for folder in folders):
         if not (file := _file_of(module, Path(folder))):
             continue
-        if own_code.unit_of(module) and not own_code.own_unit(module):
+        if (
+            own_code.is_own(file.resolve())
+            and own_code.unit_of(module)
+            and not own_code.own_unit(module)
+        ):
             raise UnpatchError(f"{file} has the name of an installed module. Rename it.")
         # Another config's folder may have had modules of the same names.
         here = {path.name.removesuffix(".py") for path in Path(folder).iterdir()}

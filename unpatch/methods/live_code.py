@@ -107,7 +107,7 @@ def _is_written(name: str, member: Any, cls: type) -> bool:
     if name.startswith("__"):
         is_function = isinstance(member, FunctionType) and member.__module__ == cls.__module__
         return is_function and not name.startswith("__annotate")
-    return name not in ("_abc_impl", "defined_at", "model_post_init", "model_config")
+    return name not in ("_abc_impl", "definition", "model_post_init", "model_config")
 
 
 def _names_in(code: CodeType) -> set[str]:

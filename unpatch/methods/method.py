@@ -4,7 +4,6 @@ import annotationlib
 import contextlib
 import functools
 import linecache
-import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ from pydantic import ConfigDict, PrivateAttr
 from unpatch.errors import UnpatchError
 from unpatch.fields import Name, Section, folded, not_a_truth_value
 from unpatch.methods import keys
-from unpatch.methods.code import code_of
+from unpatch.methods.code import Definition, code_of
 from unpatch.policies.fingerprint import fingerprint
 from unpatch.policies.paths import files_in
 from unpatch.policies.spec import PolicySpec
@@ -27,7 +26,7 @@ class Method(Section):
     kind: ClassVar[str] = "method"
     """What a config calls the class. Unless the class sets it, that is `module:Class`."""
     noun: ClassVar[str]  # what messages call a method of this sort
-    defined_at: ClassVar[int]  # in nanoseconds, to tell whether its file has been edited since
+    definition: ClassVar[Definition]
 
     name: Name | None = None
     """Its label in the tables. The default is the kind, or the name of your class."""
@@ -36,7 +35,7 @@ class Method(Section):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls.defined_at = time.time_ns()
+        cls.definition = Definition.now(cls.__module__)
         if "kind" not in vars(cls) or not cls.is_built_in():
             cls.kind = f"{cls.__module__}:{cls.__qualname__}"
 

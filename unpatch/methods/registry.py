@@ -29,7 +29,7 @@ class Registry[M: Method]:
         try:
             found = kind if isinstance(kind, type) else pkgutil.resolve_name(reference)
             if is_method := isinstance(found, type) and issubclass(found, self.base):
-                found = up_to_date(found, found.defined_at)
+                found = up_to_date(found, found.definition)
                 found.model_rebuild()
         except (Exception, SystemExit) as error:  # the user's module may raise anything
             raise ValueError(_import_failure(reference, error)) from error
