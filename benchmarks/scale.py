@@ -21,10 +21,11 @@ import unpatch
 from unpatch.actors.cluster import WORKER_ENVIRONMENT
 from unpatch.actors.schedule import SCENES_KEPT
 from unpatch.config import load_config
+from unpatch.defenses.suppress.collect import sae_rollouts
+from unpatch.defenses.suppress.sae import trained_sae
 from unpatch.episode import Episode, Outcome, Reply
-from unpatch.flows.collect import sae_rollouts
+from unpatch.flows.context import RunContext
 from unpatch.flows.runner import Runner
-from unpatch.flows.sae import trained_sae
 from unpatch.flows.setup import resolve
 from unpatch.rollout.scenes import SceneCache
 from unpatch.store.folder import RunFolder
@@ -113,15 +114,15 @@ def sae_run(folder, rollouts):
     config = load_config({"policy": "cheap_policy:Wide", "sae": sae})
     run = RunFolder(folder)
     with run.writing(), Runner(config, run) as runner:
-        yield runner, resolve(config)[0]
+        yield RunContext(runner, resolve(config)[0])
 
 
 def record(folder, rollouts):
     with (
         mock.patch("unpatch.actors.dispatcher.SimulatorHost", Recording),
-        sae_run(folder, rollouts) as run,
+        sae_run(folder, rollouts) as context,
     ):
-        sae_rollouts(*run)
+        sae_rollouts(context)
 
 
 def largest_process():
@@ -140,8 +141,8 @@ def streaming(arguments):
         with tempfile.TemporaryDirectory() as folder:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
                 apart.submit(record, folder, rollouts).result()
-            with sae_run(folder, rollouts) as run, ThreadPoolExecutor() as thread:
-                training, peak = thread.submit(trained_sae, *run, 0), 0
+            with sae_run(folder, rollouts) as context, ThreadPoolExecutor() as thread:
+                training, peak = thread.submit(trained_sae, context, 0), 0
                 while not training.done():
                     peak = max(peak, largest_process())
                     time.sleep(0.1)

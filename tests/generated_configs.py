@@ -39,10 +39,13 @@ class Generator(random.Random):
         )
         defenses = [self.defense(f"defense {n}") for n in range(self.randint(1, 4))]
         attacks = [self.attack(f"attack {n}") for n in range(self.randint(1, 2))]
-        opponents = [d for d in defenses if d["kind"] in ("gated", "always", "repair", "finetune")]
+        opponents = [d for d in defenses if d["kind"] not in ("none", "oracle", "oracle_mask")]
         opponent = self.choice(opponents) if opponents and self.random() < 0.4 else None
         if opponent:
             attacks.append(self.adaptive_attack(opponent))
+        for defense in defenses:
+            if "quality" in defense and self.allowed(defense is not opponent):
+                defense["quality"] = self.some([30, 60], 2)  # a sweep
         config |= {"attacks": attacks, "defenses": defenses}
         parts = [self.experiment(config) for _ in range(self.choice([0, 0, 1, 2, 3]))]
         if parts:

@@ -8,6 +8,7 @@ import unpatch
 from unpatch import UnpatchError
 from unpatch.config import Config, load_config
 from unpatch.config.loading import STARTER
+from unpatch.defenses.suppress.defense import Suppression
 from unpatch.flows.cells import evaluation_cells
 from unpatch.flows.planner import Planner
 from unpatch.flows.setup import resolve
@@ -71,7 +72,7 @@ def test_paths_in_a_file_start_from_it_and_overrides_from_here(tmp_path, monkeyp
 
 def test_a_given_attack_setting_beats_the_policys_even_where_it_is_the_papers():
     (setup,) = resolve(load_config({"attacks": {"kind": "uada", "dof": 1}}))
-    assert setup.attacks["uada"].recipe.dof == (1,)
+    assert setup.attacks["uada"].settings.dof == (1,)
     assert setup.attacks["uada"].recipe.updates == setup.policy.training["uada"]["updates"]
 
 
@@ -111,9 +112,11 @@ def test_a_given_attack_setting_beats_the_policys_even_where_it_is_the_papers():
         ("probe: {layer: 2}\nsae: {layers: [1]}", "too late"),
         ("attacks: {kind: edpa, dof: 1}", "no effect"),
         ("attacks: {evasion: 1}", "no effect"),
-        ("attacks: {against: jpeg}\ndefenses: jpeg", "not of the kinds"),
+        ("attacks: [noise, {against: oracle}]", "an oracle or no defense"),
+        ("attacks: {against: none}", "an oracle or no defense"),
+        ("attacks: {against: jpeg}\ndefenses: {kind: jpeg, quality: [9, 50]}", "is a sweep"),
         ("attacks: {against: gated}", "first be fitted on a plain attack"),
-        ("attacks: [noise, {against: gated}]\nstrength: [1, 2]", "one strength"),
+        ("attacks: [noise, {against: gated}]\nstrength: [1, 2]", "one setting of 'gated'"),
         ("attacks: [noise, {against: always, evasion: 1}]", "nothing to evade"),
         ("defenses: {kind: repair, strength: 1}", "no effect"),
         ("defenses: {kind: jpeg, quality: 101}", "less than or equal to 100"),
@@ -197,7 +200,8 @@ def test_the_shipped_configs_plan(path, tiny):
     config = load_config(path)
     (policy,) = config.policy
     overrides = [f"policy.checkpoint={tiny.get(policy.kind)}"]
-    overrides += ["probe.layer=0"] if config.suppresses else []
+    suppresses = any(isinstance(use.defense, Suppression) for use in config.uses)
+    overrides += ["probe.layer=0"] if suppresses else []
     plan = unpatch.plan(path, overrides=overrides if policy.kind in tiny else [])
     assert plan.set_index("name").loc["evaluate", "to_do"] >= 500
 

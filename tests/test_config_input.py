@@ -109,7 +109,7 @@ def test_the_threshold_at_which_strength_is_tuned_counts_as_read():
 
 def test_an_override_may_switch_off_what_the_files_keys_are_for():
     config = {"sae": {"steps": 9}, "tuning": {"trials": 3}}
-    assert not load_config(config, ["defenses=none"]).suppresses
+    assert [use.defense.kind for use in load_config(config, ["defenses=none"]).uses] == ["none"]
     with pytest.raises(UnpatchError, match=r"^sae\.k has no effect[^\n]*$"):
         load_config(config, ["defenses=none", "sae.k=3"])
 

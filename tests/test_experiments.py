@@ -10,7 +10,7 @@ import pytest
 from clusters import finish, start
 
 import unpatch
-from unpatch.flows import sae
+from unpatch.defenses.suppress import sae
 
 pytestmark = pytest.mark.slow
 QUICK = {"updates": 6, "batch": 4}

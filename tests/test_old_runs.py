@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -14,6 +15,7 @@ import unpatch
 from unpatch.cli.results import report, status
 from unpatch.config import load_config
 from unpatch.flows.attack import patch
+from unpatch.flows.context import RunContext
 from unpatch.flows.planner import Planner
 from unpatch.flows.runner import Runner
 from unpatch.flows.setup import resolve
@@ -100,8 +102,10 @@ def test_a_patch_file_is_no_longer_called_uada(tmp_path):
 def test_uadas_key_is_that_of_format_1(tmp_path):
     config = load_config({})
     (setup,) = resolve(config)
-    unmade = patch(Planner(config, RunFolder(tmp_path)), setup, setup.attacks["uada"])
-    assert unmade.digest == "unmade 7b0b1010e057a371af5d67fb96a8ed8d"
+    planner = Planner(config, RunFolder(tmp_path))
+    planner.store = mock.Mock(wraps=planner.store)
+    patch(RunContext(planner, setup), setup.attacks["uada"])
+    planner.store.get.assert_called_once_with("patch", "7b0b1010e057a371af5d67fb96a8ed8d")
 
 
 @pytest.mark.slow

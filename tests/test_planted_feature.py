@@ -1,4 +1,4 @@
-"""The whole method, through Ray and real LIBERO, on a policy whose weakness is known."""
+"""The whole method, in real LIBERO, on a policy whose weakness is known."""
 
 import json
 import shutil
@@ -32,7 +32,7 @@ CONFIG = {
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     out = tmp_path_factory.mktemp("planted")
-    summary = unpatch.run(CONFIG, out)
+    summary = unpatch.run(CONFIG, out, in_process=True)
     findings = json.loads((out / "run.json").read_text())["findings"]
     return out, summary, {finding["about"]: finding for finding in findings}
 
@@ -91,7 +91,7 @@ def test_a_grid_runs_only_what_is_new_and_the_view_follows_the_config(run, tmp_p
     to_do = unpatch.plan(config, out).set_index(["name", "unit"])["to_do"]
     assert to_do[to_do > 0].to_dict() == {("tune", "episodes"): 4, ("evaluate", "episodes"): 4}
 
-    summary = unpatch.run(config, out).set_index("defense")
+    summary = unpatch.run(config, out, in_process=True).set_index("defense")
     assert summary.loc["gated", ["strength", "success_rate"]].tolist() == [1, 1]
     assert summary.loc["=control", "success_rate"] == 0
     assert not unpatch.plan(config, out)["to_do"].any()
@@ -122,7 +122,7 @@ def test_a_defense_from_another_run_is_not_fitted_again(run, tmp_path):
     config |= {"attacks": {"name": "wider", "kind": "white", "size": 5}, "seed": 1}
     config |= {"defenses": borrowed, "exposures": "persistent", "episodes_per_task": 1}
     assert unpatch.plan(config)["name"].tolist() == ["evaluate"]
-    (cell,) = unpatch.run(config, tmp_path).itertuples()
+    (cell,) = unpatch.run(config, tmp_path, in_process=True).itertuples()
     assert (cell.strength, cell.success_rate) == (run[2]["tuning"]["strength"], 1)
     with pytest.raises(unpatch.UnpatchError, match="no policy with the weights of mini"):
         unpatch.plan({"defenses": borrowed})

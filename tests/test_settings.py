@@ -5,12 +5,14 @@ from types import SimpleNamespace
 import pytest
 from generated_configs import Generator
 
+from unpatch.artefact import make_artefact
 from unpatch.config import load_config
+from unpatch.findings import TuningFinding
+from unpatch.flows.attack import opponent_of
 from unpatch.flows.cells import evaluation_cells
+from unpatch.flows.context import RunContext
 from unpatch.flows.planner import Planner
 from unpatch.flows.setup import resolve
-from unpatch.flows.tuned_arms import final_protection
-from unpatch.store.artefacts import make_artefact
 from unpatch.store.folder import RunFolder
 
 GRID = {"method": "grid", "grid": [0.5, 1, 2], "episodes_per_task": 1}
@@ -33,7 +35,7 @@ class Scripted(Planner):
         return True
 
     def artefact(self, job, make):
-        return make_artefact(make(self)) if job.kind == "round" else super().artefact(job, make)
+        return make_artefact(make()) if job.kind == "round" else super().artefact(job, make)
 
     @property
     def strengths(self):
@@ -41,7 +43,7 @@ class Scripted(Planner):
 
     @property
     def conclusions(self):
-        return [finding["text"] for finding in self.findings if finding["about"] == "tuning"]
+        return [finding.text for finding in self.findings if isinstance(finding, TuningFinding)]
 
 
 def only_its_own_strength_helps(exposure, strength):
@@ -98,7 +100,7 @@ def test_trials_that_do_not_beat_no_defense_are_not_called_tuned(tmp_path, succe
 def test_the_defense_is_off_if_every_trial_costs_benign_success(tmp_path):
     run = Scripted(CONFIG | {"exposures": 3}, tmp_path, lambda name, s: (name == "3") == (s > 0))
     assert "the defense is off" in run.conclusions[0]
-    assert [row.episode.protection for row in run.cells[0].rows] == [None] * 50
+    assert [row.episode.defense for row in run.cells[0].rows] == [None] * 50
 
 
 def planned(config, folder):
@@ -109,8 +111,10 @@ def planned(config, folder):
 
 def test_a_defense_may_have_a_strength_for_each_exposure(tmp_path):
     defense = {"kind": "gated", "strength": {"benign": 0.25, 10: 0.2}}
-    *_, cells = planned({"tasks": 0, "exposures": ["benign", 10], "defenses": [defense]}, tmp_path)
-    assert [cell.rows[0].episode.protection.strength for cell in cells] == [0.25, 0.2]
+    config = {"tasks": 0, "exposures": ["benign", 10], "defenses": [defense]}
+    planner, _, cells = planned(config, tmp_path)
+    defenses = [planner.defenses[cell.rows[0].episode.defense.text] for cell in cells]
+    assert [defense.setting[0] for defense in defenses] == [0.25, 0.2]
 
 
 def test_an_adaptive_patch_is_made_for_its_experiments_strength(tmp_path):
@@ -131,14 +135,13 @@ def test_an_adaptive_patch_meets_the_defense_that_it_was_made_against(tmp_path):
         if not (against := config["attacks"][-1].get("against")):
             continue
         planner, setup, cells = planned(config, tmp_path)
-        opponent = planner.config.defense_named(against)
-        made_for = final_protection(planner, setup, setup.attacks["adaptive"], opponent)
+        made_for = opponent_of(RunContext(planner, setup), setup.attacks["adaptive"])
         for row in (cell.rows[0] for cell in cells):
             if row.episode.exposure and (row.cell.attack, row.cell.defense) == (
                 "adaptive",
                 against,
             ):
-                assert row.episode.protection == made_for, config
+                assert row.episode.defense == made_for, config
                 met += 1
     assert met > 30
 

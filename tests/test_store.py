@@ -9,7 +9,8 @@ import pytest
 
 from unpatch import UnpatchError
 from unpatch.config import load_config
-from unpatch.episode import Episode, Exposure, Outcome, Protection
+from unpatch.defenses.suppress.defense import Always, Gated
+from unpatch.episode import Episode, Exposure, FittedDefense, Outcome
 from unpatch.flows.setup import resolve
 from unpatch.kernels.seeds import digest
 from unpatch.policies.mini.shape import BUNDLED_WEIGHTS
@@ -34,6 +35,10 @@ def first_episode(**config):
     return Episode(setup.loop, setup.starts("eval", 1)[0][1])
 
 
+def fitted(kind=Gated, strength=1.0, threshold=0.5, artefacts=("a", "b")):
+    return FittedDefense(kind().at(strength, threshold).key_for(artefacts), artefacts)
+
+
 def an_outcome(episode, success=True, value=0.0, profile="cpu"):
     calls = {"call_steps": [0], "patched": [False], "scores": [None], "gates": [False]}
     arrays = {"proprio": [np.zeros(8, np.float32)], "sim_states": [np.zeros(3)]}
@@ -54,12 +59,11 @@ def test_a_key_changes_with_all_that_can_change_a_result(tmp_path):
     ]
     plain = first_episode()
     exposure = Exposure("a", (0, 0), ((0, 10),))
-    protection = Protection("suppression", ("a", "b"), "gated", 1.0, 0.5)
     exposures = [{}, {"patch": "b"}, {"corner": (1, 0)}, {"intervals": ((1, 11),)}]
-    protections = [
+    defenses = [
         {},
         {"artefacts": ("a", "c")},
-        {"mode": "always"},
+        {"kind": Always},
         {"strength": 2.0},
         {"threshold": 0.6},
     ]
@@ -67,7 +71,7 @@ def test_a_key_changes_with_all_that_can_change_a_result(tmp_path):
         *(first_episode(**config) for config in configs),
         replace(plain, start=replace(plain.start, init_state=1)),
         *(replace(plain, exposure=replace(exposure, **change)) for change in exposures),
-        *(replace(plain, protection=replace(protection, **change)) for change in protections),
+        *(replace(plain, defense=fitted(**change)) for change in defenses),
     ]
     assert len({episode.key for episode in episodes}) == len(episodes)
 
@@ -162,9 +166,10 @@ def test_a_partial_report_counts_one_common_prefix_of_starts(tmp_path):
 
 
 def test_a_key_is_the_digest_of_its_parts():
-    exposure, protection = Exposure("a", (0, 1), ((0, 10),)), Protection("m", ("a",), "gated", 1.0)
-    parts = [asdict(exposure), asdict(protection)]
-    episode = replace(first_episode(), exposure=exposure, protection=protection)
+    exposure = Exposure("a", (0, 1), ((0, 10),))
+    defense = {"method": "suppression", "artefacts": ["a", "b"], "mode": "gated"}
+    parts = [asdict(exposure), defense | {"strength": 1.0, "threshold": 0.5}]
+    episode = replace(first_episode(), exposure=exposure, defense=fitted())
     assert episode.key == digest(episode.loop.key, episode.start.identity, parts)
 
 

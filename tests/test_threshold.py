@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, logit
 
-from unpatch.flows.probe import threshold_for
-from unpatch.kernels.probe import threshold_at
-from unpatch.store.artefacts import make_artefact
+from unpatch.artefact import make_artefact
+from unpatch.defenses.suppress.logistic import threshold_at
+from unpatch.defenses.suppress.probe import threshold_for
 
 
 def threshold(clean, patched, fpr=0.02):
