@@ -44,12 +44,13 @@ class StrengthAndThreshold:
         )
 
     def space(self, context: Context) -> dict[str, Range]:
-        low, high = context.config.tuning.strength_range
-        ranges = {
-            "strength": Range(low, high, log=True),
-            "logit": Range(*logits_worth_trying(probe(context, self.attack))),
-        }
-        return {name: ranges[name] for name in self.names}
+        ranges = {}
+        if self.strengths is None:
+            low, high = context.config.tuning.strength_range
+            ranges["strength"] = Range(low, high, log=True)
+        if self.threshold is None:
+            ranges["logit"] = Range(*logits_worth_trying(probe(context, self.attack)))
+        return ranges
 
     def grid(self, context: Context) -> list[dict[str, float]] | None:
         if context.config.tuning.method != "grid":
