@@ -64,7 +64,8 @@ class Config(_FamilyKeys):
     policy: Many[Annotated[PolicyConfig, shorthand_for("kind")]] = (PolicyConfig(),)
     """The policy under test, or a list of them. See [below](#an-entry-of-policy)."""
     suite: Many[Choice[Suite]] = ("libero_10",)
-    """LIBERO's set of tasks, or a list of them."""
+    """LIBERO's set of tasks, or a list of them. The others are `libero_spatial`, `libero_object`,
+    `libero_goal` and `libero_90`."""
     tasks: Many[Index] | None = None
     """Task numbers, from 0. The default is all that the policy was trained on."""
     episodes_per_task: Starts = OFFICIAL_STARTS

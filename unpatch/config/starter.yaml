@@ -16,6 +16,7 @@ exposures: [benign, 3, 10, persistent]    # a number is that many 10-step interv
 # always: suppress all the time. oracle: suppress when the patch is really there.
 # finetune: harden the visual encoder, as EDPA does.
 # repair: find the patch and fill it in. Its rivals: jpeg, blur, and oracle_mask as the ceiling.
+# Your own class, in mine.py beside this file: {kind: "mine:MyDefense", my_key: [1, 2, 4]}
 defenses: [none, gated, always, oracle]
 strength: tune            # λ: tune, a number, a list to sweep, or one per exposure
 threshold: {fpr: 0.02}    # τ: by its false positive rate; or tune, a number, a list

@@ -10,7 +10,6 @@ from unpatch.config import Config
 from unpatch.defenses.context import job_key
 from unpatch.episode import SIMULATOR_PACKAGES
 from unpatch.flows.setup import Setup
-from unpatch.kernels.seeds import digest
 from unpatch.methods.code import folder_of
 from unpatch.store.folder import RunFolder
 
@@ -30,7 +29,10 @@ def description(config: Config, setups: list[Setup]) -> dict[str, Any]:
     drawn = (a.pixels for setup in setups for a in setup.attacks.values() if a.pixels is not None)
     patches = [make_artefact({"pixels": pixels}).digest for pixels in drawn]
     users = [method for method in (*config.attacks, *config.defenses) if not method.is_built_in()]
-    identities = {method.label: digest(method.identity) for method in users}
+    identities = {
+        section: {m.entry_name: m.sources_digest for m in getattr(config, section) if m in users}
+        for section in ("attacks", "defenses")
+    }
     loops = [setup.loop.key for setup in setups]
     return {
         "experiment": job_key(settings, loops, patches, identities),

@@ -33,6 +33,9 @@ def _alternatives(annotation: Any) -> list[Any]:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if isinstance(annotation, TypeAliasType):
         return _alternatives(annotation.__value__)
+    if isinstance(origin, TypeAliasType) and get_origin(origin.__value__) is Annotated:
+        is_just_the_argument = get_args(origin.__value__)[0] in origin.__type_params__
+        return _alternatives(arguments[0]) if is_just_the_argument else [origin]
     if origin is Annotated:
         return _alternatives(arguments[0])
     if origin is Union:

@@ -13,6 +13,7 @@ from pydantic import ConfigDict, PrivateAttr
 
 from unpatch.errors import UnpatchError
 from unpatch.fields import Name, Section, folded, not_a_truth_value
+from unpatch.kernels.seeds import digest
 from unpatch.methods import keys
 from unpatch.methods.code import Definition, code_of
 from unpatch.policies.fingerprint import fingerprint
@@ -38,6 +39,16 @@ class Method(Section):
         cls.definition = Definition.now(cls.__module__)
         if "kind" not in vars(cls) or not cls.is_built_in():
             cls.kind = f"{cls.__module__}:{cls.__qualname__}"
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        ours = [base for base in cls.__mro__[1:] if issubclass(base, Method) and base.is_built_in()]
+        for name in _annotated_in(cls) & cls.model_fields.keys():
+            if ours and name not in ours[0].model_fields and hasattr(ours[0], name):
+                raise TypeError(
+                    f"{cls.__name__} cannot have the key '{name}', since {ours[0].__name__} uses "
+                    "that name. Rename the key or, to set that attribute, drop the annotation"
+                )
 
     def __hash__(self) -> int:
         """Pydantic's own hash would fail on a field that holds a list or a dict."""
@@ -142,12 +153,17 @@ class Method(Section):
             return self.stored_identity()
         ours = (base for base in type(self).__mro__ if issubclass(base, Method) and _is_root(base))
         engines = next(ours).model_fields.keys() - self.declared_keys()
-        settings = self.model_dump(mode="json", exclude=engines)
-        for key, path in self.files().items():
+        settings = self.model_dump(mode="json", exclude=engines | self.files().keys())
+        return {"code": self.sources_digest, "settings": settings}
+
+    @property
+    def sources_digest(self) -> str:
+        """A hash of the class's code, and of the content of the files that its keys name."""
+        for key, path in (files := self.files()).items():
             if not path.exists():
                 raise UnpatchError(f"The {key} of '{self.label}', {path}, does not exist.")
-            settings[key] = fingerprint(files_in(path))
-        return {"code": code_of(type(self)).fingerprint, "settings": settings}
+        contents = {key: fingerprint(files_in(path)) for key, path in files.items()}
+        return digest(code_of(type(self)).fingerprint, contents)
 
     def stored_identity(self) -> dict[str, Any]:
         """A built-in method states its identity, so that a new release keeps the stored results.

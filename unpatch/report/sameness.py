@@ -9,6 +9,7 @@ then attacks, then defenses, so that each can rely on the labels before it.
 """
 
 import json
+import re
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -174,17 +175,23 @@ def _defense_settings(run: Run, family: Family) -> Any:
 
 
 def _given(run: Run, section: str, family: Family) -> Any:
-    """Returns the config's entry without its swept keys, or the whole section if none matches."""
+    """Returns the config's entry without its swept keys, or the whole section if none matches.
+
+    For a user's class, a digest of its code stands beside its keys.
+    """
     name, swept = family
     entries = run.record.get("given", {}).get(section, [{"kind": name}])
     if not (entry := _entry(entries, name)):
         return entries
-    return {key: value for key, value in entry.items() if key != "name" and key not in swept}
+    settings = {key: value for key, value in entry.items() if key != "name" and key not in swept}
+    code = run.record.get("own_methods", {}).get(section, {}).get(name)
+    return settings | ({"kind": code} if code else {})
 
 
 def _entry(entries: Any, label: str) -> dict[str, Any] | None:
     def label_of(entry: dict[str, Any]) -> str | None:
-        return entry.get("name") or PurePosixPath(entry.get("file") or "").stem or entry.get("kind")
+        kind = re.split("[:.]", entry.get("kind") or "")[-1]  # a user's class has its own name
+        return entry.get("name") or PurePosixPath(entry.get("file") or "").stem or kind
 
     full = (entry if isinstance(entry, dict) else {"kind": entry} for entry in entries)
     return next((entry for entry in full if label_of(entry) == label), None)
