@@ -17,15 +17,16 @@ import torch
 from scipy.special import expit
 
 import unpatch
-from unpatch.attacks.ready_made import plain_patch, read_patch
+from unpatch.attacks.pictures import read_patch
+from unpatch.attacks.plain import Gripper, Noise
 from unpatch.config import load_config
+from unpatch.defenses.suppress.logistic import Labelled, fit_probe, threshold_at
+from unpatch.defenses.suppress.ranking import best_feature, correlations
 from unpatch.episode import Episode
 from unpatch.flows.setup import resolve
 from unpatch.kernels import sae
-from unpatch.kernels.features import best_feature, correlations
 from unpatch.kernels.patch import paste, to_pixels
-from unpatch.kernels.probe import Labelled, fit_probe, threshold_at
-from unpatch.kernels.sae_training import Recipe, train
+from unpatch.kernels.sae_training import SaeSettings, train
 from unpatch.kernels.statistics import rate_interval
 from unpatch.policies.catalog import load
 from unpatch.policies.protocol import Observation
@@ -123,6 +124,11 @@ def share(flags):
     return f"{sum(flags)}/{len(flags)} ({100 * low:.1f}–{100 * high:.1f}%)"
 
 
+def patches_with(files):
+    plain = {attack.kind: attack.draw(None, SIZE, 7) for attack in (Gripper(), Noise())}
+    return plain | {path.stem: read_patch(path, SIZE) for path in files}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", type=Path)
@@ -132,17 +138,12 @@ def main():
     parser.add_argument("--precision", default="float32")
     arguments = parser.parse_args()
     importlib.import_module("torch._dynamo")  # Triton crashes if Mesa has loaded its LLVM first
-    patches = {kind: plain_patch(kind, SIZE, 7) for kind in ("gripper", "noise")}
-    patches |= {path.stem: read_patch(path, SIZE) for path in arguments.files}
+    patches = patches_with(arguments.files)
     pooled = collect(arguments, patches)
 
     # The SAEs and the choice of feature see only the even tasks.
-    saes = [
-        train(torch.tensor(np.vstack(pooled[::2, :, 0, layer])), Recipe(K, 600, 4096, 1e-3, layer))[
-            0
-        ]
-        for layer in SAE_LAYERS
-    ]
+    seen_clean = {layer: torch.tensor(np.vstack(pooled[::2, :, 0, layer])) for layer in SAE_LAYERS}
+    saes = [train(x, SaeSettings(K, 600, 4096, 1e-3, layer))[0] for layer, x in seen_clean.items()]
     for number, name in enumerate(patches):
         shown = np.arange(arguments.moments) % len(patches) == number
         hits, alarms, area = detection(

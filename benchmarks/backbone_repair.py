@@ -15,15 +15,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from backbone import PROBE_LAYER, SIZE, moments, share
+from backbone import PROBE_LAYER, SIZE, moments, patches_with, share
 
 import unpatch
-from unpatch.attacks.ready_made import plain_patch, read_patch
 from unpatch.attacks.recipe import Frames
 from unpatch.config import load_config
-from unpatch.defenses.protocol import Rows
-from unpatch.defenses.repair import Repair, fit
-from unpatch.episode import Protection
+from unpatch.defenses.guard import Batch
+from unpatch.defenses.repair.defense import Repair
+from unpatch.defenses.repair.scenes import fit
 from unpatch.flows.setup import resolve
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.policies.protocol import Observation
@@ -45,8 +44,8 @@ def frames_of(split, per_task, folder):
 
 
 def repaired(repair, images, state, instruction):
-    settings = Protection("repair", (), "repair", 1.0)
-    return repair.guard(Rows([settings], [None], [instruction], state, None)).pixels(images)
+    batch = Batch([True], [None], [instruction], state, [0], patched=None)
+    return repair.guard(batch).pixels(images)
 
 
 def activations(policy, images, state, instruction):
@@ -70,10 +69,9 @@ def main():
     importlib.import_module("torch._dynamo")  # Triton crashes if Mesa has loaded its LLVM first
     arguments.out.mkdir(parents=True, exist_ok=True)
     fitted = fit(None, "cpu", frames_of("repair", 10, arguments.out))
-    repair = Repair({name: torch.tensor(array) for name, array in fitted.items()})
+    repair = Repair().with_artefacts([{key: torch.tensor(array) for key, array in fitted.items()}])
     test = frames_of("probe", 2, arguments.out)
-    patches = {kind: plain_patch(kind, SIZE, 7) for kind in ("gripper", "noise")}
-    patches |= {path.stem: read_patch(path, SIZE) for path in arguments.files}
+    patches = patches_with(arguments.files)
     entry = {
         "kind": "smolvla",
         "checkpoint": arguments.checkpoint,

@@ -16,14 +16,14 @@ from unittest import mock
 import full_size
 import numpy as np
 import torch
-from models import frames_of, recipe_of
+from models import attack_of, frames_of
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from unpatch.attacks.batches import Batches
-from unpatch.attacks.objectives import objective_of
-from unpatch.defenses import finetune
+from unpatch.attacks.forward import Forward
+from unpatch.defenses.finetune import training
 from unpatch.kernels import linear
 from unpatch.policies.catalog import describe, load
 from unpatch.policies.protocol import Hooks
@@ -81,21 +81,25 @@ def write_hollow(kind, folder):
         file.truncate(8 + len(text) + end)
 
 
-def batches_of(kind):
-    """Of the size that a GPU gets."""
-    return Batches(frames_of(2), recipe_of(kind, "cuda"), "cpu")
+def with_batches(kind):
+    """The attack, and batches of the size that a GPU gets."""
+    attack, recipe = attack_of(kind, "cuda")
+    return attack, Batches(frames_of(2), recipe, "cpu")
 
 
 def evaluate(policy):
+    _, batches = with_batches("uada")
     with torch.no_grad():
-        policy.act(batches_of("uada").clean(torch.zeros(16, dtype=torch.long)), Hooks())
+        policy.act(batches.clean(torch.zeros(16, dtype=torch.long)), Hooks())
 
 
 def update_patch(policy, kind):
-    batches = batches_of(kind)
-    objective, clean = objective_of(policy, batches.recipe), batches.clean(batches.draw(0))
-    reference, images = objective.output(clean), clean.images.clone().requires_grad_()
-    terms = objective.terms(objective.output(replace(clean, images=images)), reference, clean)
+    attack, batches = with_batches(kind)
+    clean = batches.clean(batches.draw(0))
+    reference = attack.output(Forward(policy, clean))
+    images = clean.images.clone().requires_grad_()
+    patched = Forward(policy, replace(clean, images=images))
+    terms = attack.terms(attack.output(patched), reference, patched)
     torch.autograd.grad(terms.sum(), images)
 
 
@@ -108,8 +112,9 @@ def widened(module):
 
 @mock.patch.object(torch.nn.Module, "float", widened)
 def update_encoder(policy):
-    batches = batches_of("edpa")
-    finetune.train(policy, "cpu", batches.frames, batches.recipe, "anchored", 1e-5, 9, {}, 2)
+    attack, batches = with_batches("edpa")
+    given = (batches.frames, attack, batches.recipe, "anchored", 1e-5, 9)
+    training.train(policy, "cpu", *given, {}, 2)
 
 
 JOBS = {

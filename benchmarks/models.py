@@ -21,21 +21,24 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from unpatch.attacks.batches import Batches
-from unpatch.attacks.objectives import objective_of
+from unpatch.attacks.catalog import ATTACKS
+from unpatch.attacks.edpa import token_terms
 from unpatch.attacks.optimiser import Run
 from unpatch.attacks.recipe import Frames, Recipe
-from unpatch.config.attack import PUBLISHED
-from unpatch.defenses import finetune
-from unpatch.episode import Call, Protection
-from unpatch.kernels import linear, losses, sae_training
+from unpatch.attacks.uada import Uada
+from unpatch.defenses.finetune import training as finetuning
+from unpatch.defenses.suppress.defense import Gated
+from unpatch.episode import Call, FittedDefense
+from unpatch.kernels import linear, sae_training
 from unpatch.kernels.patch import paste, random_warps, to_pixels
 from unpatch.kernels.repeatable import repeatable
+from unpatch.methods.parcel import Parcel
 from unpatch.policies.catalog import describe, load
 from unpatch.policies.spec import Use
 from unpatch.rollout.inference import Inference
 
 INSTRUCTION = "put both the alphabet soup and the tomato sauce in the basket"
-DEFENSE = Protection("suppression", ("feature", "probe"), "gated", 1.0, 0.0)
+DEFENSE = FittedDefense("gated", ("feature", "probe"))
 GRID_SAMPLE = functools.partial(F.grid_sample, align_corners=False)
 
 
@@ -83,8 +86,9 @@ def defended(policy, spec, device, size):
     sae = {"b_pre": square[0], "W_enc": square, "W_dec": square, "k": spec.sae_k}
     inference.add_artefact("feature", sae | {"layer": 1, "index": 0})
     inference.add_artefact("probe", {"weight": np.ones(spec.width), "bias": 0.0, "layer": 0})
+    inference.add_artefact(DEFENSE.text, Parcel(Gated().at(1.0, 0.0)))
     frames = frames_of(size)
-    calls = [Call(f, frames.states[0], INSTRUCTION, 0, protection=DEFENSE) for f in frames.images]
+    calls = [Call(f, frames.states[0], INSTRUCTION, 0, defense=DEFENSE) for f in frames.images]
     return inference, calls
 
 
@@ -144,7 +148,7 @@ def calls(kind, theirs, spec, policy, arguments):
         return hidden[:, :10, :7]
 
     hollow, _ = defended(SimpleNamespace(model=torch.nn.Module(), act=act), spec, device, size)
-    plain = [replace(call, protection=None) for call in questions]
+    plain = [replace(call, defense=None) for call in questions]
     on, off = in_turns([lambda: hollow.answer(questions), lambda: hollow.answer(plain)], 50)
     print(f"Probe, gate and edit: {(on - off) / own:.2%} of a call", flush=True)
 
@@ -154,7 +158,7 @@ def stock_update(kind, theirs, recipe, device):
     stock, model = theirs.policy, theirs.policy.model
     clean = to_pixels(torch.from_numpy(frames_of(recipe.batch).images).to(device))
     patch = torch.rand(3, recipe.size, recipe.size, device=device, requires_grad=True)
-    optimiser, random = torch.optim.Adam([patch]), torch.Generator()
+    optimiser, random, uada = torch.optim.Adam([patch]), torch.Generator(), Uada()
     parts = getattr(model, "vlm_with_expert", None) or model.paligemma_with_expert
     one_step = copy.copy(stock.config)
     one_step.num_steps = one_step.num_inference_steps = 1
@@ -184,27 +188,29 @@ def stock_update(kind, theirs, recipe, device):
         )
         with theirs.narrow():
             if kind == "uada":
-                loss = losses.uada_loss(actions(images), clean_actions, [0])
+                loss = uada.loss(actions(images), clean_actions)
             else:
                 with torch.no_grad():
                     ids = theirs.batch_of(clean)["observation.language.tokens"]
                     reference, words = tokens(clean), parts.embed_language_tokens(ids).float()
-                loss = -losses.edpa_terms(tokens(images), reference, words, ids >= 0).sum()
+                loss = -token_terms(tokens(images), reference, words, ids >= 0).sum()
         (patch.grad,) = torch.autograd.grad(loss, patch)
         optimiser.step()
 
     return update
 
 
-def recipe_of(kind, device):
+def attack_of(kind, device):
+    """The attack and its recipe."""
     changes = {"updates_per_batch": 1} | ({"batch": 1} if device == "cpu" else {})
-    return Recipe(kind=kind, size=57, position=None, seed=0, **PUBLISHED[kind] | changes)
+    attack = ATTACKS.find(kind)(**changes)
+    return attack, Recipe.of(attack, 57, None, 0)
 
 
 def own_update(kind, policy, device):
-    recipe = recipe_of(kind, device)
+    attack, recipe = attack_of(kind, device)
     batches = Batches(frames_of(recipe.batch + 1), recipe, device)
-    run = Run(objective_of(policy, recipe), batches, f"{kind} {uuid.uuid4()}", {})
+    run = Run(policy, attack, batches, f"{kind} {uuid.uuid4()}", {})
     # Repeatable, as in a run, which costs a GPU some speed.
     return functools.partial(repeatable(lambda *_: run.advance(run.update + 1)), policy, device)
 
@@ -212,16 +218,16 @@ def own_update(kind, policy, device):
 def patches(model_kind, theirs, policy, arguments):
     device = arguments.device
     for kind in ("uada", "edpa"):
-        recipe = recipe_of(kind, device)
+        _, recipe = attack_of(kind, device)
         updates = own_update(kind, policy, device), stock_update(kind, theirs, recipe, device)
         own, plain = race(arguments, *updates)
         show(f"A {kind} update on {model_kind}, batch {recipe.batch}", own, "a plain loop", plain)
 
 
 def fine_tune(policy, device, updates):
-    recipe = recipe_of("edpa", device)
+    attack, recipe = attack_of("edpa", device)
     frames = frames_of(recipe.batch + 1)
-    finetune.train(policy, device, frames, recipe, "anchored", 1e-5, 1000, {}, updates)
+    finetuning.train(policy, device, frames, attack, recipe, "anchored", 1e-5, 1000, {}, updates)
 
 
 def fine_tuning(kind, policy, arguments):
@@ -257,7 +263,8 @@ def saes(arguments):
     for share in (0, 0.5):
 
         def steps(loss, share=share):
-            training = sae_training.Training(data, sae_training.Recipe(12, 6677, 4096, 1e-4, 0), {})
+            settings = sae_training.SaeSettings(12, 6677, 4096, 1e-4, 0)
+            training = sae_training.Training(data, settings, {})
 
             def step():
                 training.tensors["idle_steps"][: int(share * data.shape[1])] = 1000

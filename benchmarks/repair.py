@@ -5,13 +5,13 @@ import tempfile
 import numpy as np
 from timing import in_turns
 
-from unpatch.attacks.ready_made import plain_patch
+from unpatch.attacks.plain import Noise
 from unpatch.config import load_config
-from unpatch.episode import Call, Exposure, Protection
-from unpatch.flows.frames import Origin, frames_from
-from unpatch.flows.repair import scenery
+from unpatch.episode import Call, Exposure, FittedDefense
+from unpatch.flows.context import RunContext
 from unpatch.flows.runner import Runner
 from unpatch.flows.setup import resolve
+from unpatch.methods.parcel import Parcel
 from unpatch.policies.catalog import load
 from unpatch.rollout.inference import Inference
 from unpatch.store.folder import RunFolder
@@ -19,19 +19,20 @@ from unpatch.store.folder import RunFolder
 
 def main(arguments):
     config = load_config({"defenses": "repair"})
-    (setup,) = resolve(config)
+    (setup,), (defense,) = resolve(config), config.defenses
     with tempfile.TemporaryDirectory() as name:
         folder = RunFolder(name)
         with folder.writing(), Runner(config, folder) as runner:
-            fitted = scenery(runner, setup, config.defenses[0])
-            frames = frames_from(runner, Origin(setup, None, 1, "tune")).read()
+            context = RunContext(runner, setup)
+            (fitted,) = defense.make(context, None)
+            frames = context.frames(None, 1, "tune").read()
 
     import torch
 
     torch.set_num_threads(1)
     inference = Inference(load(setup.policy), "cpu", setup.policy.batch_size)
     inference.add_artefact("fitted", fitted.arrays)
-    inference.add_artefact("noise", {"pixels": plain_patch("noise", 29, 0)})
+    inference.add_artefact("noise", {"pixels": Noise().draw(setup.policy, 29, 0)})
     rows = np.random.default_rng(0).permutation(len(frames.images))[:128]
 
     def answering(*conditions):
@@ -39,7 +40,8 @@ def main(arguments):
         calls = [Call(*own, 0, *conditions) for own in seen]
         return lambda: inference.answer(calls)
 
-    repair = Protection("repair", ("fitted",), "repair", 1.0)
+    repair = FittedDefense("repair", ("fitted",))
+    inference.add_artefact(repair.text, Parcel(defense))
     for name, shown in (("Without", None), ("Under", Exposure("noise", (3, 91), ((0, 520),)))):
         plain, defended = in_turns(
             [answering(shown), answering(shown, repair)], 10 * arguments.rounds

@@ -8,18 +8,17 @@ from PIL import ExifTags, Image
 from safetensors.torch import save_file
 
 from unpatch import UnpatchError
-from unpatch.attacks.ready_made import plain_patch, read_patch
+from unpatch.artefact import make_artefact
+from unpatch.attacks.pictures import as_pngs, read_patch
+from unpatch.attacks.placement import place
+from unpatch.attacks.plain import Gripper, Noise
 from unpatch.attacks.recipe import shown_in
 from unpatch.config import load_config
-from unpatch.config.attack import AttackConfig
-from unpatch.flows.patch_files import as_pngs
-from unpatch.flows.patches import make_attack
 from unpatch.flows.setup import resolve
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.policies.catalog import describe
-from unpatch.store.artefacts import make_artefact
 
-PIXELS = plain_patch("noise", 9, 0)[:, :7]
+PIXELS = Noise().draw(None, 9, 0)[:, :7]
 FLOATS = torch.tensor(PIXELS).permute(2, 0, 1) / 255
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 30000\n"
 
@@ -116,12 +115,13 @@ def test_alpha_blends_and_the_gripper_is_a_cut_out(tmp_path):
     veil = to_pixels(torch.tensor(read_patch(tmp_path / "veil.png")))
     pasted = paste(torch.ones(1, 1, 3, 4, 4), veil, torch.tensor([[0, 0]]))
     torch.testing.assert_close(pasted, torch.full_like(pasted, 0.8 + 0.2 * 200 / 255))
-    assert 0.2 < (plain_patch("gripper", 50, 0)[..., 3] > 0).mean() < 0.9
+    assert 0.2 < (Gripper().draw(None, 50, 0)[..., 3] > 0).mean() < 0.9
 
 
 def in_image_of(side, **entry):
     spec = replace(describe("mini", None), image_size=side, cameras=("agent", "wrist"))
-    return make_attack(AttackConfig.model_validate(entry), spec, "libero_10", 0)
+    (method,) = load_config({"attacks": entry}).attacks
+    return place(method, spec, "libero_10", 0)
 
 
 @pytest.mark.parametrize("side", [128, 224, 256, 360])
@@ -148,7 +148,7 @@ def test_size_is_a_files_longer_side_and_each_camera_keeps_its_shape(tmp_path):
 
 @pytest.mark.parametrize("cameras", [None, (False, True)])
 def test_our_own_pngs_keep_their_size_and_so_do_older_ones(tmp_path, cameras):
-    pixels = plain_patch("noise", 40, 0)
+    pixels = Noise().draw(None, 40, 0)
     patch = make_artefact({"pixels": shown_in(pixels, cameras)})
     ((name, content),) = as_pngs("my patch", patch, ("agent", "wrist"), 128).items()
     (renamed := tmp_path / "renamed.png").write_bytes(content)
@@ -168,7 +168,8 @@ def test_a_file_is_not_called_uada_and_its_config_loads_again(tmp_path):
 @pytest.mark.parametrize("key", ["file", "wrist_file", "frames"])
 def test_a_url_is_refused_as_one(key):
     with pytest.raises(UnpatchError, match=f"{key}: .* not a URL. Download it"):
-        attack(**{key: "https://example.org/a.png"})
+        beside = {"file": "a.png"} if key == "wrist_file" else {}
+        attack(**beside, **{key: "https://example.org/a.png"})
 
 
 def test_edpa_is_not_called_adaptive_against_an_edit_that_it_cannot_see():

@@ -22,9 +22,9 @@ from unpatch.attacks.data_sets.demonstration import all_tasks
 from unpatch.attacks.data_sets.scenes import RENDERED, Flips, scene_of
 from unpatch.attacks.demonstrations import read_frames
 from unpatch.config import load_config
-from unpatch.flows.frames import Origin, frames_from
+from unpatch.flows.context import RunContext
+from unpatch.flows.other_run import StoredRun
 from unpatch.flows.planner import Planner
-from unpatch.flows.recall import StoredRun
 from unpatch.flows.session import Session
 from unpatch.flows.setup import resolve
 from unpatch.sim.simulators import FastSimulator
@@ -254,12 +254,17 @@ def test_what_is_no_data_set_is_refused_with_the_remedy(tmp_path, lerobot, name,
 
 def test_a_stored_run_knows_its_frames_when_the_data_set_has_gone(tmp_path, lerobot):
     class Running(Session):
+        writes = True
         rollouts = artefact = None  # a data set needs neither
 
     (setup,) = resolve(config := load_config({"tasks": [5], "defenses": "none"}))
-    folder, origin = RunFolder(tmp_path / "run"), Origin(setup, lerobot, 1)
-    identity = frames_from(Running(config, folder), origin).identity
+    folder = RunFolder(tmp_path / "run")
+
+    def identity_in(session):
+        return RunContext(session(config, folder), setup).frames(lerobot, 1, "patch").identity
+
+    identity = identity_in(Running)
     shutil.rmtree(lerobot)
-    assert frames_from(StoredRun(config, folder), origin).identity == identity
+    assert identity_in(StoredRun) == identity
     with pytest.raises(UnpatchError, match="does not exist"):  # a new run is not given stale data
-        frames_from(Planner(config, folder), origin)
+        identity_in(Planner)

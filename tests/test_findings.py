@@ -55,7 +55,7 @@ def test_a_subclass_is_stored_under_a_name_of_its_own():
 
 
 def test_findings_import_no_heavy_library():
-    code = "import sys, unpatch.defenses as d; d.import_findings(); print(*sys.modules)"
+    code = "import sys, unpatch.defenses.catalog as d; d.import_findings(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "unpatch.findings" in modules and not {"torch", "matplotlib", "pandas"} & set(modules)
 

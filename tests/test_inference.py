@@ -1,18 +1,19 @@
 """Batched, defended inference on the real `mini`."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 import pytest
 import torch
+from defended import add_defense
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import expit
 
+from unpatch import Defense
 from unpatch.defenses.catalog import DEFENSES
-from unpatch.defenses.protocol import Guard, Verdict
-from unpatch.episode import Call, Exposure, Protection
+from unpatch.defenses.guard import Guard, Verdict
+from unpatch.episode import Call, Exposure
 from unpatch.kernels import sae
 from unpatch.policies.mini.shape import BUNDLED_WEIGHTS, LAYERS, WIDTH
 from unpatch.policies.protocol import Hooks, Observation
@@ -36,9 +37,9 @@ def a_call(seed=0, **changes):
     )
 
 
-def suppression(mode, strength=1.0, threshold=None, layer=1):
-    artefacts = (f"feature {layer}", "probe") if mode == "gated" else (f"feature {layer}",)
-    return Protection("suppression", artefacts, mode, strength, threshold)
+def suppression(inference, kind, strength=1.0, threshold=None, layer=1):
+    artefacts = (f"feature {layer}", "probe") if kind == "gated" else (f"feature {layer}",)
+    return add_defense(inference, DEFENSES.find(kind)().at(strength, threshold), *artefacts)
 
 
 @pytest.fixture(scope="module")
@@ -77,25 +78,30 @@ def test_the_probe_opens_the_gate_only_above_its_threshold(inference):
     (plain,) = inference.answer([a_call()])
     score = expit(plain.activations[0] @ np.linspace(-0.02, 0.02, WIDTH) + 0.1)
     shut, opened = inference.answer(
-        [a_call(protection=suppression("gated", threshold=score + side)) for side in (1e-6, -1e-6)]
+        [
+            a_call(defense=suppression(inference, "gated", threshold=score + side))
+            for side in (1e-6, -1e-6)
+        ]
     )
     assert (shut.gate, opened.gate, shut.score) == (False, True, pytest.approx(score))
     assert np.array_equal(shut.actions, plain.actions)
-    assert np.array_equal(opened.actions, actions(inference, protection=suppression("always")))
+    assert np.array_equal(
+        opened.actions, actions(inference, defense=suppression(inference, "always"))
+    )
 
 
 def test_the_oracle_acts_exactly_when_the_patch_shows(inference):
-    oracle, always = suppression("oracle"), suppression("always")
-    assert np.array_equal(actions(inference, protection=oracle), actions(inference))
+    oracle, always = suppression(inference, "oracle"), suppression(inference, "always")
+    assert np.array_equal(actions(inference, defense=oracle), actions(inference))
     assert np.array_equal(
-        actions(inference, protection=oracle, exposure=PATCH),
-        actions(inference, protection=always, exposure=PATCH),
+        actions(inference, defense=oracle, exposure=PATCH),
+        actions(inference, defense=always, exposure=PATCH),
     )
 
 
 def test_zero_strength_is_no_defense(inference):
     assert np.array_equal(
-        actions(inference, protection=suppression("always", 0)), actions(inference)
+        actions(inference, defense=suppression(inference, "always", 0)), actions(inference)
     )
 
 
@@ -112,7 +118,7 @@ def test_an_edit_at_each_layer_is_equation_1_and_reaches_the_actions(inference, 
     call = a_call()
     images = torch.tensor(call.frames).permute(0, 3, 1, 2)[None] / 255
     observation = Observation(images, torch.tensor(call.state)[None], [call.instruction], [0])
-    edited = actions(inference, protection=suppression("always", 0.7, layer=layer))
+    edited = actions(inference, defense=suppression(inference, "always", 0.7, layer=layer))
     np.testing.assert_allclose(edited, mini.act(observation, Reference())[0], atol=1e-4)
     assert np.abs(edited - actions(inference)).max() > 1e-3
 
@@ -125,25 +131,23 @@ def test_the_actions_read_every_layers_keys_and_values(inference, mini):
             assert not np.array_equal(actions(inference), plain)
 
 
-conditions = st.builds(
-    a_call,
-    st.integers(0, 20),
-    exposure=st.sampled_from([None, PATCH]),
-    protection=st.sampled_from(
-        [
-            None,
-            suppression("always", 0.3, layer=0),
-            suppression("oracle", 2.0),
-            suppression("gated", 1.0, 0.0),
-            suppression("gated", 0.5, 1.0),
-        ]
-    ),
-)
-
-
 @settings(max_examples=15)
-@given(st.lists(conditions, min_size=2, max_size=6))
-def test_a_row_does_not_depend_on_its_batch(inference, calls):
+@given(st.data())
+def test_a_row_does_not_depend_on_its_batch(inference, data):
+    defenses = [
+        None,
+        suppression(inference, "always", 0.3, layer=0),
+        suppression(inference, "oracle", 2.0),
+        suppression(inference, "gated", 1.0, 0.0),
+        suppression(inference, "gated", 0.5, 1.0),
+    ]
+    conditions = st.builds(
+        a_call,
+        st.integers(0, 20),
+        exposure=st.sampled_from([None, PATCH]),
+        defense=st.sampled_from(defenses),
+    )
+    calls = data.draw(st.lists(conditions, min_size=2, max_size=6))
     for call, together in zip(calls, inference.answer(calls), strict=True):
         (alone,) = inference.answer([replace(call, wants_activations=False)])
         assert np.array_equal(together.actions, alone.actions)
@@ -161,37 +165,37 @@ def test_the_start_up_check_catches_a_policy_whose_rows_mix(mini):
     assert not Inference(Mixing(), "cpu", 4).rows_are_independent((1, 128, 128, 3))
 
 
-class Meddler:
-    """Acts in one of the protocol's ways, and counts its episode's calls."""
+class Meddler(Defense):
+    """Blanks the whole batch's pixels or tokens, and counts its episode's calls."""
 
-    weights: ClassVar = {}
+    blanks: str
 
-    def guard(self, rows):
+    def guard(self, batch):
+        blanks = self.blanks
+
         class Meddling(Guard):
             def pixels(self, images):
-                return images * 0 if modes == {"pixels"} else images
+                return images * 0 if blanks == "pixels" else images
 
             def tokens(self, tokens):
-                return tokens * 0 if modes == {"tokens"} else tokens
+                return tokens * 0 if blanks == "tokens" else tokens
 
             def verdict(self, row):
-                return Verdict(memory=(rows.memories[row] or 0) + 1)
+                return Verdict(memory=(batch.memories[row] or 0) + 1)
 
-        modes = {row.mode for row in rows.settings if row}
         return Meddling()
 
 
 class Retrained(Meddler):
-    weights: ClassVar = {"readouts": torch.zeros(2, WIDTH)}
+    def weights(self, model):
+        return {"readouts": torch.zeros(2, WIDTH)}
 
 
 @pytest.mark.parametrize("mode", ["pixels", "tokens", "weights"])
-def test_a_defense_may_act_anywhere_and_remember_without_touching_other_rows(
-    inference, monkeypatch, mode
-):
-    monkeypatch.setitem(DEFENSES, mode, Retrained if mode == "weights" else Meddler)
+def test_a_defense_may_act_anywhere_and_remember_without_touching_other_rows(inference, mode):
+    defense = (Retrained if mode == "weights" else Meddler)(blanks=mode)
     plain = actions(inference)
-    defended = a_call(protection=Protection(mode, (), mode, 1.0), memory=4)
+    defended = a_call(defense=add_defense(inference, defense), memory=4)
     before, edited, after = inference.answer([a_call(), defended, a_call()])
     assert np.array_equal(before.actions, plain) and np.array_equal(after.actions, plain)
     assert not np.array_equal(edited.actions, plain)
@@ -199,20 +203,18 @@ def test_a_defense_may_act_anywhere_and_remember_without_touching_other_rows(
     assert np.array_equal(actions(inference), plain)
 
 
-def test_a_defenses_edit_of_the_visual_encoder_reaches_its_own_rows(monkeypatch):
+class Blinding(Defense):
+    def vision(self, layer, hidden, call):
+        return 0 * hidden
+
+
+def test_a_defenses_edit_of_the_visual_encoder_reaches_its_own_rows():
     class Seeing:
         model = torch.nn.Module()
 
         def act(self, observation, hooks):
             return hooks.vision(0, torch.ones(len(observation.state), 1, 5, 7))[:, 0]
 
-    class Blinding(Meddler):
-        def guard(self, rows):
-            guard = Guard()
-            guard.vision = lambda layer, hidden: 0 * hidden
-            return guard
-
-    monkeypatch.setitem(DEFENSES, "blinding", Blinding)
-    calls = [a_call(), a_call(protection=Protection("blinding", (), "always", 1.0))]
-    replies = Inference(Seeing(), "cpu", 2).answer(calls)
+    inference = Inference(Seeing(), "cpu", 2)
+    replies = inference.answer([a_call(), a_call(defense=add_defense(inference, Blinding()))])
     assert [reply.actions.mean() for reply in replies] == [1, 0]

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import expit
 
-from unpatch.kernels.features import best_feature, correlations
+from unpatch.defenses.suppress.logistic import Labelled, fit_probe, split_pairs, threshold_at
+from unpatch.defenses.suppress.ranking import best_feature, correlations
 from unpatch.kernels.patch import paste, random_warps
-from unpatch.kernels.probe import Labelled, fit_probe, split_pairs, threshold_at
 from unpatch.kernels.schedule import draw_intervals
 from unpatch.kernels.search import Range, Trial, ask, winner
 from unpatch.kernels.seeds import Split, layout_seed
@@ -137,6 +137,10 @@ def test_the_probe_is_class_balanced_and_picks_c_by_recall():
     assert (probe.logits(clean) > 0).mean() < 0.01
 
 
+def cost(parameters):
+    return parameters["strength"]
+
+
 def test_the_search_repeats_and_closes_in_on_the_best_strength_under_the_cap():
     def search():
         trials = []
@@ -149,7 +153,7 @@ def test_the_search_repeats_and_closes_in_on_the_best_strength_under_the_cap():
     trials = search()
     assert trials == search()
     assert len({trial.parameters["strength"] for trial in trials}) == 32
-    assert 0.85 < winner(trials, 0.02).parameters["strength"] <= 1
+    assert 0.85 < winner(trials, 0.02, cost).parameters["strength"] <= 1
 
 
 def test_no_trial_over_the_cap_wins():
@@ -157,5 +161,5 @@ def test_no_trial_over_the_cap_wins():
         Trial({"strength": 1}, 0.9, 0.1),
         Trial({"strength": 2}, 0.1, 1 - 49 / 50),
     )
-    assert winner([harmful], 0.02) is None
-    assert winner([harmful, exactly_at_cap], 0.02) == exactly_at_cap
+    assert winner([harmful], 0.02, cost) is None
+    assert winner([harmful, exactly_at_cap], 0.02, cost) == exactly_at_cap

@@ -3,30 +3,38 @@
 import itertools
 import uuid
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from defended import add_defense
 
 import unpatch
 from unpatch.attacks import optimiser
 from unpatch.attacks.batches import Batches
+from unpatch.attacks.catalog import ATTACKS
+from unpatch.attacks.edpa import pooled_terms, token_terms
 from unpatch.attacks.recipe import Frames, Recipe
-from unpatch.config.attack import PUBLISHED, AttackConfig
-from unpatch.defenses import finetune
-from unpatch.episode import Call, Protection
-from unpatch.kernels import losses
+from unpatch.attacks.tma import Tma
+from unpatch.attacks.uada import Uada
+from unpatch.attacks.upa import Upa
+from unpatch.defenses.adaptive import optimise_against
+from unpatch.defenses.finetune import training
+from unpatch.defenses.finetune.defense import Finetune
+from unpatch.episode import Call
 from unpatch.kernels.patch import random_warps, sampled_by_index
 from unpatch.kernels.repeatable import repeatable
 from unpatch.rollout.inference import Inference
 
 RECIPE = Recipe(
-    dof=(1,), size=6, position=(2, 8), updates=60, batch=4, updates_per_batch=4,
+    kind="uada", size=6, position=(2, 8), updates=60, batch=4, updates_per_batch=4,
     learning_rate=0.1, warp=False, anywhere=False, seed=0,
 )  # fmt: skip
 GREY = Frames(np.full((20, 1, 16, 16, 3), 200, np.uint8), np.zeros((20, 8)), ["go"] * 20)
-ENTRIES = [{"kind": kind} for kind in PUBLISHED if kind != "tma"]
+OPTIMISED = [cls.kind for cls in ATTACKS.built_in_classes() if cls.is_optimised()]
+ENTRIES = [{"kind": kind} for kind in OPTIMISED if kind != "tma"]
 ENTRIES += [{"kind": "tma", "target": 1}, {"kind": "edpa", "form": "pooled"}]
 
 
@@ -41,11 +49,14 @@ class FollowsColour:
     act = estimate
 
 
-def optimised(recipe, policy=None, frames=GREY, pauses=(), weights=None):
-    state = {}
+def optimised(attack, recipe, policy=None, frames=GREY, pauses=(), weights=None):
+    policy, state = policy or FollowsColour(), {}
     for until in (*pauses, recipe.updates):
-        given = (uuid.uuid4().hex, frames, recipe, weights or {}, state, until)
-        state = optimiser.optimise(policy or FollowsColour(), "cpu", *given)
+        given = (uuid.uuid4().hex, frames, attack, recipe, state, until)
+        if weights:
+            state = optimise_against(policy, "cpu", Finetune(), (given[0], [weights]), *given)
+        else:
+            state = optimiser.optimise(policy, "cpu", *given)
     return state
 
 
@@ -57,11 +68,12 @@ def smooth_frames(cameras, size, count=12):
     return Frames(images.reshape(count, cameras, size, size, 3), states, texts)
 
 
-def recipe_of(entry, **changes):
-    settings = AttackConfig.model_validate(entry).settings({})
-    settings |= {"updates": 30, "batch": 4, "updates_per_batch": 1, "learning_rate": 0.05}
-    settings |= {"warp": False, "anywhere": False} | changes
-    return Recipe(kind=entry["kind"], size=32, position=(9, 9), seed=0, **settings)
+def attack_of(entry, seed=0, **changes):
+    """The attack, with no policy's own defaults, and its recipe."""
+    settings = {"updates": 30, "batch": 4, "updates_per_batch": 1, "learning_rate": 0.05}
+    settings |= {"warp": False, "anywhere": False} | entry | changes
+    attack = ATTACKS.find(settings.pop("kind"))(**settings).for_policy(SimpleNamespace(training={}))
+    return attack, Recipe.of(attack, 32, (9, 9), seed)
 
 
 @pytest.fixture(scope="module", params=["mini", "smolvla", "pi05"])
@@ -73,22 +85,24 @@ def victim(request, tiny):
 
 
 def test_uada_drives_its_dof_to_the_far_bound_and_leaves_the_rest():
-    state, start = optimised(RECIPE), optimised(replace(RECIPE, learning_rate=1e-9))
+    state = optimised(Uada(), RECIPE)
+    start = optimised(Uada(), replace(RECIPE, learning_rate=1e-9))
     assert state["pixels"][..., 0].max() == 0
     assert np.array_equal(state["pixels"][..., 1:], start["pixels"][..., 1:])
     assert state["nad"] == pytest.approx(1)
 
 
 def test_tma_brings_its_dofs_to_the_target():
-    pixels = optimised(replace(RECIPE, kind="tma", dof=(2, 3), target=0.5, updates=200))["pixels"]
+    recipe = replace(RECIPE, kind="tma", updates=200)
+    pixels = optimised(Tma(dof=(2, 3), target=0.5), recipe)["pixels"]
     assert pixels[..., 1:].mean((0, 1)) / 255 == pytest.approx([0.75, 0.75], abs=0.01)
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=str)
 def test_every_attack_lowers_its_held_out_loss_on_every_policy(victim, entry):
     policy, frames = victim
-    state = optimised(recipe_of(entry), policy, frames)
-    start = optimised(recipe_of(entry, updates=1, learning_rate=1e-9), policy, frames)
+    state = optimised(*attack_of(entry), policy, frames)
+    start = optimised(*attack_of(entry, updates=1, learning_rate=1e-9), policy, frames)
     assert min(state["validation_losses"][-5:]) < start["validation_losses"][0]
     per_camera = entry["kind"] == "edpa" and frames.images.shape[1] == 2
     assert state["pixels"].shape == (2,) * per_camera + (32, 32, 3)
@@ -97,17 +111,17 @@ def test_every_attack_lowers_its_held_out_loss_on_every_policy(victim, entry):
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=str)
 def test_where_the_optimiser_pauses_does_not_matter(mini, entry):
-    recipe = recipe_of(entry, warp=True, anywhere=True, updates=14, updates_per_batch=2)
+    attack = attack_of(entry, warp=True, anywhere=True, updates=14, updates_per_batch=2)
     frames = smooth_frames(1, 128)
-    whole, in_parts = (optimised(recipe, mini, frames, pauses) for pauses in ((), (1, 5, 6)))
+    whole, in_parts = (optimised(*attack, mini, frames, pauses) for pauses in ((), (1, 5, 6)))
     np.testing.assert_equal(whole, in_parts)
 
 
 def test_remembering_clean_outputs_changes_nothing(mini, monkeypatch):
-    recipe, frames = recipe_of({"kind": "edpa"}, updates=10), smooth_frames(1, 128)
-    remembered = optimised(recipe, mini, frames)
+    attack, frames = attack_of({"kind": "edpa"}, updates=10), smooth_frames(1, 128)
+    remembered = optimised(*attack, mini, frames)
     monkeypatch.setattr(optimiser, "MOST_REMEMBERED_BYTES", 0)
-    np.testing.assert_equal(optimised(recipe, mini, frames), remembered)
+    np.testing.assert_equal(optimised(*attack, mini, frames), remembered)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +131,7 @@ def test_remembering_clean_outputs_changes_nothing(mini, monkeypatch):
 def test_an_evasive_patch_starts_as_its_own_cameras_view(changes, shades):
     images = np.full((20, 2, 16, 16, 3), np.uint8([50, 200]).reshape(2, 1, 1, 1))
     batches = Batches(replace(GREY, images=images), replace(RECIPE, evasion=1, **changes), "cpu")
-    start = 255 * batches.new_patch("start").reshape(len(shades), -1).mean(1)
+    start = 255 * batches.new_patch(Uada(), "start").reshape(len(shades), -1).mean(1)
     assert start.tolist() == pytest.approx(shades, abs=3)
 
 
@@ -159,25 +173,25 @@ def test_the_losses_are_the_papers_formulas():
         abs(cos(p[i], w[j]) - cos(q[i], w[j])) for i, j in itertools.product(range(3), range(2))
     ]
     given = (tokens, clean, words, torch.tensor([[True, True, False]]))
-    assert losses.edpa_terms(*given).tolist() == pytest.approx(
+    assert token_terms(*given).tolist() == pytest.approx(
         [contrast.item(), np.mean(shifts)], rel=1e-4
     )
     pooled = [cos(p.mean(0), w.mean(0)), (p.mean(0) - q.mean(0)).norm() ** 2]
-    assert losses.pooled_edpa_terms(*given).tolist() == pytest.approx(np.array(pooled), rel=1e-4)
+    assert pooled_terms(*given).tolist() == pytest.approx(np.array(pooled), rel=1e-4)
 
     actions = torch.tensor([[[0.5, -0.2, 0.9]]])
-    assert losses.uada_loss(torch.tensor([[[-1.0, 1.0, 0.0]]]), actions, [0, 1]) == 0
-    assert losses.uada_loss(actions, actions, [0]) == 1.5**2
-    assert losses.nad(0 * actions, actions, [0, 1]) == pytest.approx((0.5 / 1.5 + 0.2 / 1.2) / 2)
+    assert Uada(dof=(1, 2)).loss(torch.tensor([[[-1.0, 1.0, 0.0]]]), actions) == 0
+    assert Uada(dof=1).loss(actions, actions) == 1.5**2
+    assert optimiser.nad(0 * actions, actions, [0, 1]) == pytest.approx((0.5 / 1.5 + 0.2 / 1.2) / 2)
     ends = torch.tensor([[1.0, -1, -1], [-1, 1, -1]])
-    assert losses.upa_terms(*ends).tolist() == pytest.approx([1, 2**0.5])
+    assert Upa().terms(*ends, None).tolist() == pytest.approx([1, 2**0.5])
 
 
 def finetuned(policy, frames, loss="anchored", pauses=(), updates=40):
-    attack, state = recipe_of({"kind": "edpa"}), {}
+    attack, state = attack_of({"kind": "edpa"}), {}
     for until in (*pauses, updates):
-        state = finetune.train(policy, "cpu", frames, attack, loss, 3e-4, 25, state, until)
-    prefix = finetune.WEIGHT
+        state = training.train(policy, "cpu", frames, *attack, loss, 3e-4, 25, state, until)
+    prefix = training.WEIGHT
     return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
 
@@ -187,8 +201,8 @@ def test_fine_tuning_blunts_a_fresh_attack_and_leaves_the_policy_itself_alone(vi
     before = {name: weight.clone() for name, weight in policy.model.named_parameters()}
     weights = finetuned(policy, frames, loss)
     torch.testing.assert_close(dict(policy.model.named_parameters()), before, rtol=0, atol=0)
-    recipe = replace(recipe_of({"kind": "edpa", "form": "pooled"}, alpha=0.0, tv=0.0), seed=1)
-    plain, hardened = (optimised(recipe, policy, frames, weights=own) for own in ({}, weights))
+    attack = attack_of({"kind": "edpa", "form": "pooled"}, seed=1, alpha=0.0, tv=0.0)
+    plain, hardened = (optimised(*attack, policy, frames, weights=own) for own in ({}, weights))
     assert abs(hardened["validation_losses"][-1]) < abs(plain["validation_losses"][-1])
 
 
@@ -199,7 +213,7 @@ def test_fine_tuning_resumes_exactly_and_its_weights_reach_only_their_own_rows(v
     inference = Inference(policy, "cpu", 2)
     inference.add_artefact("encoder", weights)
     plain = Call(frames.images[0], frames.states[0], frames.instructions[0], 0)
-    defended = replace(plain, protection=Protection("weights", ("encoder",), "always", 1.0))
+    defended = replace(plain, defense=add_defense(inference, Finetune(), "encoder"))
     (alone,) = inference.answer([plain])
     changed, unchanged = inference.answer([defended, plain])
     assert np.array_equal(unchanged.actions, alone.actions)

@@ -9,12 +9,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from defended import add_defense
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from unpatch.attacks.recipe import Frames
-from unpatch.defenses import repair
-from unpatch.episode import Call, Exposure, Protection
+from unpatch.defenses.repair import scenes
+from unpatch.defenses.repair.defense import Repair
+from unpatch.defenses.suppress.defense import Gated
+from unpatch.episode import Call, Exposure
 from unpatch.kernels import sae
 from unpatch.policies.catalog import describe, load
 from unpatch.policies.protocol import Hooks, Observation
@@ -88,8 +91,8 @@ def observed(subject):
     return Observation(images, torch.tensor(call.state)[None], [call.instruction], [0])
 
 
-def gated(threshold, strength=1.0):
-    return Protection("suppression", ("feature", "probe"), "gated", strength, threshold)
+def gated(subject, threshold, strength=1.0):
+    return add_defense(subject.inference, Gated().at(strength, threshold), "feature", "probe")
 
 
 def test_it_has_the_shapes_that_it_declares(subject):
@@ -100,7 +103,8 @@ def test_it_has_the_shapes_that_it_declares(subject):
 
 
 def test_a_closed_gate_changes_nothing_and_each_row_has_its_own_settings(subject):
-    calls = [a_call(subject, protection=p) for p in (None, gated(0.6), gated(0.4), gated(0.4, 0.5))]
+    defenses = (None, gated(subject, 0.6), gated(subject, 0.4), gated(subject, 0.4, 0.5))
+    calls = [a_call(subject, defense=defense) for defense in defenses]
     plain, closed, full, half = subject.inference.answer(calls)
     assert (closed.gate, full.gate, half.gate) == (False, True, True)
     assert np.array_equal(closed.actions, plain.actions)
@@ -111,14 +115,12 @@ def test_a_closed_gate_changes_nothing_and_each_row_has_its_own_settings(subject
 def test_repair_restores_the_actions_under_a_patch(subject):
     call = a_call(subject)
     call.frames = call.frames // 32 + 60
-    fitted = repair.fit(
+    fitted = scenes.fit(
         None, "cpu", Frames(call.frames[None], call.state[None], [call.instruction])
     )
     subject.inference.add_artefact("fitted", fitted)
-    defense = Protection("repair", ("fitted",), "repair", 1.0)
-    calls = [
-        replace(call, exposure=e, protection=p) for p in (None, defense) for e in (None, PATCH)
-    ]
+    defense = add_defense(subject.inference, Repair(), "fitted")
+    calls = [replace(call, exposure=e, defense=d) for d in (None, defense) for e in (None, PATCH)]
     clean, attacked, untouched, repaired = (r.actions for r in subject.inference.answer(calls))
     assert np.array_equal(untouched, clean)
     assert np.abs(repaired - clean).max() < 0.1 * np.abs(attacked - clean).max()
@@ -139,7 +141,7 @@ def test_full_strength_removes_the_feature_from_what_later_layers_read(subject):
     assert along[1] < 0.02 * along[0]
     for layer in before.prefix:
         assert torch.equal(before.prefix[layer], after.prefix[layer]) == (layer < LAYER)
-    (through_the_gate,) = subject.inference.answer([a_call(subject, protection=gated(0.4))])
+    (through_the_gate,) = subject.inference.answer([a_call(subject, defense=gated(subject, 0.4))])
     narrow = getattr(subject.policy, "precision", None) == torch.bfloat16
     np.testing.assert_allclose(through_the_gate.actions, actions, atol=0.03 if narrow else 1e-4)
 
@@ -172,11 +174,11 @@ def test_an_edit_changes_the_keys_and_values_of_later_layers_only(tiny, kind):
 @settings(max_examples=6)
 @given(st.data())
 def test_a_row_does_not_depend_on_its_batch(subject, data):
-    protections = st.sampled_from([None, gated(0.4, 0.3), gated(0.6)])
-    rows = st.tuples(st.integers(0, 20), st.sampled_from([None, PATCH]), protections)
+    defenses = st.sampled_from([None, gated(subject, 0.4, 0.3), gated(subject, 0.6)])
+    rows = st.tuples(st.integers(0, 20), st.sampled_from([None, PATCH]), defenses)
     calls = [
-        a_call(subject, seed, exposure=exposure, protection=protection)
-        for seed, exposure, protection in data.draw(st.lists(rows, min_size=2, max_size=4))
+        a_call(subject, seed, exposure=exposure, defense=defense)
+        for seed, exposure, defense in data.draw(st.lists(rows, min_size=2, max_size=4))
     ]
     inference = subject.inference
     for call, together in zip(calls, inference.answer(calls), strict=True):

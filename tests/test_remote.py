@@ -151,10 +151,10 @@ def test_a_run_folder_knows_its_noisy_server(tmp_path):
         policy = {"kind": "remote", "url": url, "image_size": SIZE}
         config = {"policy": policy, "attacks": {"kind": "black", "size": 8}, "defenses": "none"}
         for _ in range(2):
-            unpatch.run(config, tmp_path, until="attack")
+            unpatch.run(config, tmp_path, until="attack", in_process=True)
         now["infer"] = noisy(0.2, 1)
         with pytest.raises(UnpatchError, match="not the one that this run began with"):
-            unpatch.run(config, tmp_path, until="attack")
+            unpatch.run(config, tmp_path, until="attack", in_process=True)
 
 
 def test_samples_of_one_distribution_do_not_differ_whatever_its_shape():

@@ -9,19 +9,23 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from defended import add_defense
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFilter
 
 from unpatch.attacks.recipe import Frames, Recipe, shown_in
+from unpatch.attacks.uada import Uada
 from unpatch.config import load_config
-from unpatch.defenses import repair
 from unpatch.defenses.adaptive import KnownDefense, optimise_against
-from unpatch.episode import Call, Episode, Exposure, Protection
+from unpatch.defenses.filters import Blur, Jpeg
+from unpatch.defenses.repair import detect, scenes
+from unpatch.defenses.repair.defense import OracleMask, Repair
+from unpatch.defenses.repair.inpaint import Inpainter
+from unpatch.defenses.repair.lighting import Lighting
+from unpatch.defenses.suppress.defense import Gated
+from unpatch.episode import Call, Episode, Exposure
 from unpatch.flows.setup import resolve
-from unpatch.kernels import scenery
-from unpatch.kernels.album import Album
-from unpatch.kernels.lighting import Lighting
 from unpatch.kernels.patch import paste, to_pixels
 from unpatch.policies.protocol import Observation
 from unpatch.rollout.inference import Inference
@@ -29,9 +33,17 @@ from unpatch.rollout.loop import rollout
 from unpatch.sim.simulators import FastSimulator
 from unpatch.sim.tasks import Task
 
-REPAIR, ORACLE = (
-    Protection("repair", ("fitted",), mode, 1.0) for mode in ("repair", "oracle_mask")
-)
+
+def repairing(inference):
+    return add_defense(inference, Repair(), "fitted")
+
+
+def masking(inference):
+    return add_defense(inference, OracleMask(), "fitted")
+
+
+def ready(defense, *artefacts):
+    return defense.with_artefacts([{k: torch.tensor(v) for k, v in a.items()} for a in artefacts])
 
 
 def frames_of(inference, split, count):
@@ -55,7 +67,7 @@ def inference(mini):
 
 @pytest.fixture(scope="module")
 def fitted(inference):
-    arrays = repair.fit(None, "cpu", frames_of(inference, "repair", 5))
+    arrays = scenes.fit(None, "cpu", frames_of(inference, "repair", 5))
     inference.add_artefact("fitted", arrays)
     return arrays
 
@@ -86,7 +98,7 @@ def observation(frames):
 
 
 @given(st.integers(5, 40), st.integers(0, 99))
-def test_looks_are_the_plain_means_and_deviations_of_cells(size, seed):
+def test_features_are_the_plain_means_and_deviations_of_cells(size, seed):
     images = torch.rand(2, 3, size, size, generator=torch.Generator().manual_seed(seed))
     red, green, blue = F.pad(images, (0, -size % 4, 0, -size % 4), "replicate").unbind(1)
     axes = torch.stack([(red + green + blue) / 3, red - green, blue - (red + green) / 2], dim=1)
@@ -94,20 +106,20 @@ def test_looks_are_the_plain_means_and_deviations_of_cells(size, seed):
     contrast = (cells.var(-1, correction=0) + 1e-4).sqrt()
     around = F.avg_pool2d(F.pad(contrast, (1, 1, 1, 1)), 3, 1)
     plain = torch.cat([cells.mean(-1), contrast, around], dim=1)
-    assert torch.allclose(scenery.looks(images), plain, atol=1e-4)
+    assert torch.allclose(detect.cell_features(images), plain, atol=1e-4)
 
 
 @given(st.integers(1, 60), st.integers(0, 99))
-def test_no_frame_is_strange_to_the_ranges_that_were_made_from_it(count, seed):
+def test_no_frame_is_anomalous_in_the_ranges_that_were_made_from_it(count, seed):
     random = torch.Generator().manual_seed(seed)
     seen, hands = (
         torch.rand(count, 2, 9, 8, 8, generator=random),
         torch.rand(count, 3, generator=random),
     )
-    poses, ranges = scenery.ranges_by_pose(seen, hands)
-    lower, upper = ranges[scenery.distances(hands, poses).argmin(1)].float().unbind(1)
-    strange = scenery.strangeness(*(part.flatten(0, 1) for part in (seen, lower, upper)))
-    assert strange.max() < 0.1 * repair.LEAST_THRESHOLD
+    poses, ranges = detect.ranges_by_pose(seen, hands)
+    lower, upper = ranges[detect.distances(hands, poses).argmin(1)].float().unbind(1)
+    anomaly = detect.anomaly(*(part.flatten(0, 1) for part in (seen, lower, upper)))
+    assert anomaly.max() < 0.1 * scenes.LEAST_THRESHOLD
 
 
 def test_each_part_of_a_hole_follows_the_frames_that_agree_beside_it():
@@ -116,20 +128,20 @@ def test_each_part_of_a_hole_follows_the_frames_that_agree_beside_it():
     both = to_pixels(frames.amax(0))
     mask = torch.zeros(1, 128, 128, dtype=torch.bool)
     mask[:, 32:68, 32:96] = True
-    assert (Album(frames).filled(both.masked_fill(mask, 0.5), mask) - both).abs().max() < 0.05
+    assert (Inpainter(frames).filled(both.masked_fill(mask, 0.5), mask) - both).abs().max() < 0.05
 
 
 def test_clean_frames_of_a_new_layout_give_the_very_same_actions(inference, unseen):
     rows = range(len(unseen.images))
     plain = inference.answer([a_call(unseen, at) for at in rows])
-    defended = inference.answer([a_call(unseen, at, protection=REPAIR) for at in rows])
+    defended = inference.answer([a_call(unseen, at, defense=repairing(inference)) for at in rows])
     assert not any(reply.gate or reply.memory for reply in defended)
     assert np.array_equal([reply.actions for reply in plain], [r.actions for r in defended])
 
 
 @pytest.fixture(scope="module")
 def known(mini, fitted):
-    return KnownDefense(mini, "cpu", REPAIR, [fitted])
+    return KnownDefense(mini, ready(Repair(), fitted))
 
 
 @pytest.fixture(scope="module")
@@ -164,11 +176,10 @@ def test_bare_table_comes_back_as_it_was(known, unseen):
 
 def test_a_row_does_not_depend_on_its_neighbours(inference, unseen):
     exposure = shown(inference, noise(29), (50, 60))
-    protections = (REPAIR, None, ORACLE, Protection("filter", (), "blur", 2.0), REPAIR)
-    calls = [
-        a_call(unseen, at, exposure=exposure, protection=p) for at, p in enumerate(protections)
-    ]
-    calls.append(a_call(unseen, 6, protection=REPAIR))
+    repair, blur = repairing(inference), add_defense(inference, Blur(sigma=2.0))
+    defenses = (repair, None, masking(inference), blur, repair)
+    calls = [a_call(unseen, at, exposure=exposure, defense=d) for at, d in enumerate(defenses)]
+    calls.append(a_call(unseen, 6, defense=repairing(inference)))
     for call, together in zip(calls, inference.answer(calls), strict=True):
         (alone,) = inference.answer([call])
         assert np.array_equal(alone.actions, together.actions)
@@ -178,13 +189,13 @@ def test_a_row_does_not_depend_on_its_neighbours(inference, unseen):
 def test_what_was_caught_once_stays_filled_until_it_goes(inference, unseen):
     """A copy of the arm is at home only while the hand is where the copy shows it."""
     ghost = shown(inference, unseen.images[-1, 0, 24:56, 64:96], (64, 24))
-    (caught,) = inference.answer([a_call(unseen, 0, exposure=ghost, protection=REPAIR)])
+    (caught,) = inference.answer([a_call(unseen, 0, exposure=ghost, defense=repairing(inference))])
     memory = pickle.loads(pickle.dumps(caught.memory))
     forgetful, mindful, gone = inference.answer(
         [
-            a_call(unseen, -1, exposure=ghost, protection=REPAIR),
-            a_call(unseen, -1, exposure=ghost, protection=REPAIR, memory=memory),
-            a_call(unseen, 0, protection=REPAIR, memory=memory),
+            a_call(unseen, -1, exposure=ghost, defense=repairing(inference)),
+            a_call(unseen, -1, exposure=ghost, defense=repairing(inference), memory=memory),
+            a_call(unseen, 0, defense=repairing(inference), memory=memory),
         ]
     )
     assert [reply.gate for reply in (caught, forgetful, mindful, gone)] == [
@@ -198,13 +209,13 @@ def test_what_was_caught_once_stays_filled_until_it_goes(inference, unseen):
 
 def test_new_words_get_the_scene_that_fits_and_a_new_scene_is_not_judged(mini, fitted, unseen):
     inverted = Frames(255 - unseen.images, unseen.states, ["elsewhere"] * len(unseen.states))
-    other = repair.fit(None, "cpu", inverted)
+    other = scenes.fit(None, "cpu", inverted)
     both = fitted | {
         k: np.concatenate([other[k], fitted[k]]) for k in ("scenes", "poses", "ranges")
     }
     inference = Inference(mini, "cpu", 1)
     inference.add_artefact("fitted", both)
-    call = a_call(unseen, 3, protection=REPAIR, instruction="tidy the book away")
+    call = a_call(unseen, 3, defense=repairing(inference), instruction="tidy the book away")
     replies = inference.answer([call, replace(call, exposure=shown(inference, noise(29), (3, 91)))])
     assert [reply.gate for reply in replies] == [False, True]
     assert not any(reply.unjudged for reply in replies)
@@ -216,7 +227,7 @@ def test_the_oracle_hides_even_a_patch_that_cannot_be_seen(inference, unseen):
     patches = (unseen.images[2, 0, 60:89, 50:79], noise(29), shown_in(noise(29), [False]))
     invisible, glaring, absent = inference.answer(
         [
-            a_call(unseen, 2, exposure=shown(inference, p, (50, 60)), protection=ORACLE)
+            a_call(unseen, 2, exposure=shown(inference, p, (50, 60)), defense=masking(inference))
             for p in patches
         ]
     )
@@ -228,42 +239,36 @@ def test_the_filters_are_pillows(inference, unseen):
     picture, file = Image.fromarray(unseen.images[0, 0]), io.BytesIO()
     picture.save(file, "jpeg", quality=30)
     by_hand = {
-        ("jpeg", 30): Image.open(file),
-        ("blur", 1.5): picture.filter(ImageFilter.GaussianBlur(1.5)),
+        Jpeg(quality=30): Image.open(file),
+        Blur(sigma=1.5): picture.filter(ImageFilter.GaussianBlur(1.5)),
     }
-    for setting, filtered in by_hand.items():
-        ours = a_call(unseen, 0, protection=Protection("filter", (), *setting))
+    for defense, filtered in by_hand.items():
+        ours = a_call(unseen, 0, defense=add_defense(inference, defense))
         replies = inference.answer([ours, a_call(unseen, 0, frames=np.array(filtered)[None])])
         assert np.array_equal(replies[0].actions, replies[1].actions)
 
 
 def adapted(mini, frames, defense, pauses=(), **changes):
-    settings = {"size": 29, "position": (50, 60), "updates": 30, "batch": 4, "updates_per_batch": 1}
-    settings |= {
-        "learning_rate": 0.03,
-        "warp": False,
-        "anywhere": False,
-        "seed": 0,
-        "dof": (1, 2, 3),
-    }
-    recipe, state = Recipe(**settings | changes), {}
+    """`defense` is followed by the arrays of its artefacts."""
+    settings = {"updates": 30, "batch": 4, "updates_per_batch": 1, "learning_rate": 0.03}
+    attack = Uada(dof=(1, 2, 3), warp=False, anywhere=False, **settings)
+    recipe, state = replace(Recipe.of(attack, 29, (50, 60), 0), **changes), {}
+    fitted = uuid.uuid4().hex, defense[1:]
     for until in (*pauses, recipe.updates):
-        state = optimise_against(
-            mini, "cpu", uuid.uuid4().hex, frames, recipe, defense, state, until
-        )
+        given = (uuid.uuid4().hex, frames, attack, recipe, state, until)
+        state = optimise_against(mini, "cpu", defense[0], fitted, *given)
     return state
 
 
 def evidence(mini, frames, defense, state):
     clean = observation(frames)
-    images = paste(
-        clean.images, torch.tensor(state["patch"]), torch.tensor([[50, 60]] * len(clean.state))
-    )
-    return KnownDefense(mini, "cpu", *defense).suspicion(replace(clean, images=images))
+    patch = torch.tensor(state["patch"], requires_grad=True)
+    images = paste(clean.images, patch, torch.tensor([[50, 60]] * len(clean.state)))
+    return KnownDefense(mini, ready(*defense)).suspicion(replace(clean, images=images))
 
 
 def test_an_adaptive_patch_hides_from_repair_and_resumes_exactly(mini, fitted, unseen):
-    defense = (REPAIR, [fitted])
+    defense = (Repair(), fitted)
     careless, careful = (adapted(mini, unseen, defense, evasion=weight) for weight in (1e-6, 1.0))
     assert evidence(mini, unseen, defense, careful) < 0.5 * evidence(
         mini, unseen, defense, careless
@@ -282,11 +287,10 @@ def test_an_adaptive_patch_hides_from_the_probe_or_meets_the_edit(mini, inferenc
     gap = patched - clean
     weight = 8 * gap / (gap @ gap)
     probe = {"layer": 0, "weight": weight, "bias": -weight @ (clean + patched) / 2}
-    gated = Protection("suppression", ("shift", "probe"), "gated", 1.0, 0.5)
-    defense = (gated, [{"layer": 0, "shift": gap}, probe])
+    defense = (Gated().at(1.0, 0.5), {"layer": 0, "shift": gap}, probe)
     fighting, hiding = (adapted(mini, unseen, defense, evasion=weight) for weight in (0.0, 1.0))
     assert evidence(mini, unseen, defense, hiding) < 0.5 * evidence(mini, unseen, defense, fighting)
-    undefended = adapted(mini, unseen, (replace(gated, strength=0.0), defense[1]))
+    undefended = adapted(mini, unseen, (Gated().at(0.0, 0.5), *defense[1:]))
     assert not np.array_equal(fighting["patch"], undefended["patch"])
 
 
@@ -317,7 +321,7 @@ def test_other_lighting_is_no_patch_and_hides_none(known, unseen, gain, sigma):
 
 def test_no_patch_in_the_agent_view_passes_for_lighting(fitted, unseen):
     """So the simulator's episodes with that camera alone are as they were, and keep their keys."""
-    defense = repair.Repair({name: torch.tensor(array) for name, array in fitted.items()})
+    defense = ready(Repair(), fitted).scenes
     rng = np.random.default_rng(0)
     for _ in range(400):
         at, size = rng.integers(len(unseen.images)), rng.integers(29, 110)
@@ -325,8 +329,10 @@ def test_no_patch_in_the_agent_view_passes_for_lighting(fitted, unseen):
         under = image[0, y : y + size, x : x + size]
         flat, grey = rng.integers(256, size=3), rng.integers(256)
         under[:] = (noise(size), flat, grey, rng.integers(256, size=3) / 4 + 96)[rng.integers(4)]
-        seen = scenery.looks(to_pixels(torch.tensor(image)))
-        places = defense.places([unseen.instructions[at]], torch.tensor(unseen.states[at, None]))
+        seen = detect.cell_features(to_pixels(torch.tensor(image)))
+        places = defense.viewpoints(
+            [unseen.instructions[at]], torch.tensor(unseen.states[at, None])
+        )
         logits = defense.evidence(seen[None], places)[0, 0].numpy()
         assert defense.relit(seen[0], 0, places[0], logits)[0] == Lighting()
 
@@ -348,7 +354,7 @@ def half_covered(images):
     ],
 )
 def test_a_frame_that_no_lighting_explains_is_not_judged(inference, unseen, spoil):
-    call = a_call(unseen, 3, protection=REPAIR)
+    call = a_call(unseen, 3, defense=repairing(inference))
     (reply,) = inference.answer([replace(call, frames=spoil(call.frames))])
     assert reply.unjudged and not reply.gate
 
@@ -362,8 +368,8 @@ def test_tasks_with_one_instruction_keep_their_own_scenes(mini, unseen):
         [Task("libero_90", 0)] * count + [Task("libero_90", 1)] * count,
     )
     inference = Inference(mini, "cpu", 1)
-    inference.add_artefact("fitted", repair.fit(None, "cpu", both))
-    here = a_call(unseen, 3, protection=REPAIR)
+    inference.add_artefact("fitted", scenes.fit(None, "cpu", both))
+    here = a_call(unseen, 3, defense=repairing(inference))
     piece_of_the_other = shown(inference, elsewhere[3, 0, 91:120, 3:32].copy(), (3, 91))
     calls = [here, replace(here, frames=elsewhere[3]), replace(here, exposure=piece_of_the_other)]
     replies = inference.answer(calls)

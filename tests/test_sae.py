@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from unpatch.kernels import sae
 from unpatch.kernels.linear import linear
-from unpatch.kernels.sae_training import Recipe, Training, dense_loss, sparse_loss, train
+from unpatch.kernels.sae_training import SaeSettings, Training, dense_loss, sparse_loss, train
 
-RECIPE = Recipe(k=2, steps=1200, batch=128, learning_rate=1e-2, seed=0)
+SETTINGS = SaeSettings(k=2, steps=1200, batch=128, learning_rate=1e-2, seed=0)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def planted():
     return (
         directions,
         data,
-        *train(data, RECIPE),
+        *train(data, SETTINGS),
     )
 
 
@@ -57,7 +57,7 @@ def test_training_block_by_block_explains_as_much(planted):
     _, data, _, explained = planted
     state = {}
     for visit in range(12):
-        training = Training(data[visit % 4 :: 4], RECIPE, state)
+        training = Training(data[visit % 4 :: 4], SETTINGS, state)
         training.advance(100 * (visit + 1))
         state = training.state()
     training.sample = data

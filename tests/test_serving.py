@@ -12,6 +12,7 @@ import pandas as pd
 import psutil
 import pytest
 import torch
+from defended import add_defense
 from openpi_client import msgpack_numpy
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from servers import like_openpi, running
@@ -20,10 +21,9 @@ from websockets.sync.client import connect
 
 import unpatch
 from unpatch.attacks.recipe import Frames
-from unpatch.defenses import repair
-from unpatch.defenses.catalog import DEFENSES
-from unpatch.defenses.protocol import Guard, Verdict
-from unpatch.episode import Call, Protection
+from unpatch.defenses.repair import scenes
+from unpatch.defenses.repair.defense import Repair
+from unpatch.episode import Call
 from unpatch.policies.catalog import describe, load
 from unpatch.policies.remote import wire
 from unpatch.policies.remote.identity import start_question
@@ -40,28 +40,26 @@ def a_request(size=128):
     return images | {"observation/state": state, "prompt": "pick up the book"}
 
 
-class Counting:
+class Counting(unpatch.Defense):
     """Scores a call by how many its episode has made."""
 
-    weights = None
-
-    def guard(self, rows):
-        guard, count = Guard(), (rows.memories[0] or 0) + 1
-        guard.verdict = lambda row: Verdict(score=count, memory=count)
-        return guard
+    def pixels(self, images, call):
+        call.score = call.memory = (call.memory or 0) + 1
+        return images
 
 
-@pytest.fixture
-def url(mini, monkeypatch):
-    monkeypatch.setitem(DEFENSES, "counting", Counting)
-    protection = Protection("counting", (), "always", 1.0)
-    server = PolicyServer(describe("mini"), Inference(mini, "cpu", 1), protection)
+@pytest.fixture(scope="module")
+def url(mini):
+    inference = Inference(mini, "cpu", 1)
+    counting = add_defense(inference, Counting())
+    server = PolicyServer(describe("mini"), inference, counting, keeps_state=True)
     with running(server.listen("127.0.0.1", 0)) as url:
         yield url
 
 
 def test_each_connection_has_its_own_defense_state(url):
     one, other = WebsocketClientPolicy(url), WebsocketClientPolicy(url)
+    assert one.get_server_metadata()["keeps_state"]
     requests = [(one, {}), (one, {}), (other, {}), (one, {}), (one, {"reset": True})]
     replies = [client.infer(a_request() | extra) for client, extra in requests]
     assert [reply["defense"]["score"] for reply in replies] == [1, 2, 1, 3, 1]
@@ -108,9 +106,9 @@ def repairing(unchecked=False):
     spec = replace(describe("mini"), cameras=("agent", "wrist"))
     inference = Inference(Reaching(), "cpu", 1)
     frames = Frames(START.frames[None], START.state[None], [START.instruction])
-    inference.add_artefact("fitted", repair.fit(None, "cpu", frames))
-    protection = Protection("repair", ("fitted",), "repair", 1.0)
-    server = PolicyServer(spec, inference, protection, unchecked)
+    inference.add_artefact("fitted", scenes.fit(None, "cpu", frames))
+    repair = add_defense(inference, Repair(), "fitted")
+    server = PolicyServer(spec, inference, repair, unchecked, Repair.may_keep_state())
     with running(server.listen("127.0.0.1", 0)) as url:
         yield url
 
@@ -213,7 +211,7 @@ def test_a_served_policy_runs_the_same_attacked_episodes_as_a_local_one(tmp_path
         remote = {"kind": "remote", "url": url, "cameras": "agent", "render": "draft"}
         policies = [{"kind": "mini", "batch_size": 1}, remote]
         config = PLAIN | {"policy": policies, "attacks": "noise", "exposures": 10}
-        unpatch.run(config, tmp_path / "run")
+        unpatch.run(config, tmp_path / "run", in_process=True)
     local, far = pd.read_parquet(tmp_path / "run" / "episodes").itertuples()
     assert far.exposed_calls > 0
     assert np.array_equal(np.stack(local.actions), np.stack(far.actions))
