@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from unpatch.api import load_policy, plan, run
+from unpatch.api import load_policy, load_run, plan, run
 from unpatch.errors import UnpatchError
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ __all__ = [
     "PixelDefense",
     "UnpatchError",
     "load_policy",
+    "load_run",
     "plan",
     "run",
 ]

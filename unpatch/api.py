@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     import pandas as pd
 
+    from unpatch.notebook.run import Run
     from unpatch.policies.protocol import Policy
 
 type PathLike = str | os.PathLike[str]
@@ -44,6 +45,23 @@ def plan(
 
     checked = load_config(config, overrides)
     return pd.DataFrame(pipeline.plan(checked, setups_for(checked, out), out))
+
+
+def load_run(
+    folder: PathLike,
+    *,
+    policy: str | None = None,
+    suite: str | None = None,
+    seed: int | None = None,
+) -> Run:
+    """Opens a run folder for reading, also while its run is going on. It writes nothing.
+
+    The result gives the run's tables, episodes, patches, SAEs, probes and activations by name.
+    If the run has several policies, suites or seeds, the other arguments choose among them.
+    """
+    from unpatch.notebook.run import Run
+
+    return Run(folder, policy, suite, seed)
 
 
 def load_policy(policy: Mapping[str, Any] | str, device: str = "cpu") -> Policy:

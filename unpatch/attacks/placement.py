@@ -44,9 +44,14 @@ class PlacedAttack:
     def exposure(self, patch: str, name: str, start: Start, step_limit: int) -> Exposure:
         """Where and when the patch with this digest shows in the episode from `start`."""
         corner = self.corner or start.random_corner(self.side, *self.shape)
-        if name == PERSISTENT:
-            return Exposure(patch, corner, ((0, step_limit),))
-        return Exposure(patch, corner, _intervals(start, int(name), step_limit))
+        return Exposure(patch, corner, intervals_of(name, start, step_limit))
+
+
+def intervals_of(exposure: str, start: Start, step_limit: int) -> tuple[tuple[int, int], ...]:
+    """The intervals of steps during which a patch shows in the episode from `start`."""
+    if exposure == PERSISTENT:
+        return ((0, step_limit),)
+    return _intervals(start, int(exposure), step_limit)
 
 
 def place(entry: Attack, policy: PolicySpec, suite: str, seed: int) -> PlacedAttack:

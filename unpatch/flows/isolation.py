@@ -30,7 +30,7 @@ def like_a_worker() -> Iterator[None]:
     with mock.patch.dict(os.environ), contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        _import_triton_before_mesa()
+        import_triton_before_mesa()
         # These read their thread counts from the environment as they load. Loading them before it
         # changes gives them the user's counts to go back to.
         import scipy.linalg  # noqa: F401
@@ -99,7 +99,7 @@ def _is_compiled(module: str) -> bool:
     return file.endswith(tuple(EXTENSION_SUFFIXES))
 
 
-def _import_triton_before_mesa() -> None:
+def import_triton_before_mesa() -> None:
     """Triton, which torch's optimisers import, crashes if Mesa has loaded its own LLVM first."""
     if "triton" in sys.modules or not importlib.util.find_spec("triton"):
         return

@@ -168,7 +168,8 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
     def _progress(self, stage: str, unit: str, total: int, done: int) -> Iterator[None]:
         self.once(record_versions, lambda: record_versions(self.folder))
         outer = getattr(self._thread, "show", None)  # of a stage that runs this one in its thread
-        with progress_bar(stage, unit, total, done) as self._thread.show:
+        # In this process a debugger may stop the run, and live bars would redraw over its prompt.
+        with progress_bar(stage, unit, total, done, not self._in_process) as self._thread.show:
             self._told = -math.inf
             self.reached(done)
             yield

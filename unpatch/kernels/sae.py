@@ -39,6 +39,12 @@ def encode(sae: SAE, x: Tensor) -> Encoding:
     return Encoding(top_k(pre_activations, sae.k), s, normalised, pre_activations)
 
 
+def decode(sae: SAE, z: Tensor, x: Tensor) -> Tensor:
+    """Rebuilds x from features z. The mean and the norm that `encode` removed are taken from x."""
+    mean = (x - sae.b_pre).mean(-1, keepdim=True)
+    return encode(sae, x).s * (z @ sae.W_dec) + mean + sae.b_pre
+
+
 def contribution(sae: SAE, x: Tensor, *features: int) -> Tensor:
     """Σ s·z_j·d_j: what the features j add to the reconstruction of x, in x's own units."""
     z, s, *_ = encode(sae, x)

@@ -22,6 +22,9 @@ class ArtefactStore:
         except FileNotFoundError, SafetensorError:
             return None
 
+    def has(self, kind: str, key: str) -> bool:
+        return self._file(kind, key).is_file()
+
     def put(self, kind: str, key: str, values: Mapping[str, Any]) -> Artefact:
         """Stores values as arrays, and returns them as `get` will."""
         content = serialised(values)

@@ -31,19 +31,26 @@ class EpisodeCache:
 
     A shard's recordings are written first, and count only once the shard's file of episodes lists
     them. So a crash between the two writes leaves no half-stored episode.
+
+    Args:
+        folder: The run's `cache` folder.
+        read_only: Whether a damaged shard is an error that leaves the shard where it is.
+            Otherwise it is set aside, so that its episodes run again.
     """
 
-    def __init__(self, folder: StoragePath) -> None:
+    def __init__(self, folder: StoragePath, read_only: bool = False) -> None:
         self._folder, self._open_shard, self._lock = folder, OpenShard(), threading.Lock()
+        self._read_only = read_only
         self._damaged: list[StoragePath] = []
+        damaged = None if read_only else self._damaged.append
         self._shard_of: dict[str, str] = {}
         self._success: dict[str, bool] = {}
         self._recorded: dict[tuple[str, str], str] = {}
         recorded: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for kind in RECORDINGS:
-            for file, table in read_all(folder / kind, ["key"], self._damaged.append):
+            for file, table in read_all(folder / kind, ["key"], damaged):
                 recorded[file.name] += [(kind, key) for key in table["key"].unique().to_pylist()]
-        for file, table in read_all(folder / "episodes", ["key", "success"], self._damaged.append):
+        for file, table in read_all(folder / "episodes", ["key", "success"], damaged):
             self._index(file.name, table, recorded[file.name])
 
     def __contains__(self, episode: Episode) -> bool:
@@ -79,10 +86,26 @@ class EpisodeCache:
         self, episodes: Sequence[Episode], layer: int
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """Returns each episode's pooled activations (call, width), and which calls were patched."""
+        return self.activations_by_key([episode.key for episode in episodes], layer)
+
+    def activations_by_key(
+        self, keys: Sequence[str], layer: int
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Does what `activations` does, for a reader that has only the episodes' keys."""
         return [
             (np.stack(calls["pooled"].to_numpy()), calls["patched"].to_numpy())
-            for calls in self._recordings("activations", episodes, layer)
+            for calls in self._recordings("activations", keys, layer)
         ]
+
+    def recordings_of(self, key: str) -> list[str]:
+        """Returns which of "activations" and "frames" are stored for an episode."""
+        return [kind for kind in RECORDINGS if (kind, key) in self._recorded]
+
+    def layers(self, key: str) -> list[int]:
+        """Returns the layers whose activations an episode recorded."""
+        file = self._folder / "activations" / self._recorded["activations", key]
+        calls = read_parquet(file, ["key", "layer"]).filter(pc.field("key") == key)
+        return sorted(calls["layer"].unique().to_pylist())
 
     def frames(self, episodes: Sequence[Episode]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Returns each episode's frames (call, camera, size, size, 3) and proprioception."""
@@ -94,7 +117,7 @@ class EpisodeCache:
                 ),
                 np.stack(calls["proprio"].to_numpy()),
             )
-            for calls in self._recordings("frames", episodes)
+            for calls in self._recordings("frames", [episode.key for episode in episodes])
         ]
 
     def _append(self, outcomes: Sequence[Outcome]) -> None:
@@ -110,18 +133,18 @@ class EpisodeCache:
             self._index(self._open_shard.name, episodes, recorded)
 
     def _recordings(
-        self, kind: str, episodes: Sequence[Episode], layer: int | None = None
+        self, kind: str, keys: Sequence[str], layer: int | None = None
     ) -> list[pa.Table]:
         """Returns a table for each episode, in the order asked for.
 
         The order in which episodes happened to finish must not affect a result.
         """
         found = {}
-        shards = {episode.key: self._recorded[kind, episode.key] for episode in episodes}
+        shards = {key: self._recorded[kind, key] for key in keys}
         for table in self._read(kind, shards, layer):
             for key in table["key"].unique().to_pylist():
                 found[key] = table.filter(pc.field("key") == key)
-        return [found[episode.key] for episode in episodes]
+        return [found[key] for key in keys]
 
     def _read(
         self, kind: str, shard_of: dict[str, str], layer: int | None = None
@@ -137,7 +160,8 @@ class EpisodeCache:
                 try:
                     table = read_parquet(self._folder / kind / shard, layer=layer)
                 except DamagedError:  # opening the cache reads too few columns to find all damage
-                    set_aside(self._folder / kind / shard)
+                    if not self._read_only:
+                        set_aside(self._folder / kind / shard)
                     raise
             yield table.filter(wanted if layer is None else wanted & (pc.field("layer") == layer))
 

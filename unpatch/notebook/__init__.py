@@ -1,0 +1,1 @@
+"""Reads a run folder for a notebook. `unpatch.load_run` is the way in."""
