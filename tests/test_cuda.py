@@ -7,14 +7,20 @@ import numpy as np
 import pytest
 import tiny_vlas
 import torch
+from defended import add_defense, named
 
+from unpatch.attacks.catalog import ATTACKS
 from unpatch.attacks.optimiser import optimise
 from unpatch.attacks.recipe import Frames, Recipe
-from unpatch.config.attack import PUBLISHED
-from unpatch.defenses import finetune, repair
 from unpatch.defenses.adaptive import optimise_against
-from unpatch.episode import Call, Exposure, Protection
-from unpatch.flows import sae
+from unpatch.defenses.filters import Jpeg
+from unpatch.defenses.finetune import training as finetuning
+from unpatch.defenses.finetune.defense import Finetune
+from unpatch.defenses.repair import scenes
+from unpatch.defenses.repair.defense import Repair
+from unpatch.defenses.suppress import sae
+from unpatch.defenses.suppress.defense import Always, Gated
+from unpatch.episode import Call, Exposure
 from unpatch.policies.catalog import describe, load
 from unpatch.policies.mini.imitation import Imitation
 from unpatch.policies.mini.policy import checkpoint_bytes
@@ -28,15 +34,16 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 DEVICE, BATCH = "cuda", 16
 VLAS = [f"{kind} {dtype}" for kind in ("smolvla", "pi05") for dtype in ("bfloat16", "float32")]
+OPTIMISED = [cls.kind for cls in ATTACKS.built_in_classes() if cls.is_optimised()]
+# Each defense is followed by the names of its artefacts.
 DEFENSES = {
-    "none": None,
-    "always": Protection("suppression", ("feature",), "always", 1.0),
-    "gated": Protection("suppression", ("feature", "probe"), "gated", 1.0, 0.0),
-    "repair": Protection("repair", ("scenery",), "repair", 1.0),
-    "jpeg": Protection("filter", (), "jpeg", 30),
-    "finetune": Protection("weights", ("encoder",), "always", 1.0),
+    "always": (Always().at(1.0, None), "feature"),
+    "gated": (Gated().at(1.0, 0.0), "feature", "probe"),
+    "repair": (Repair(), "scenery"),
+    "jpeg": (Jpeg(quality=30),),
+    "finetune": (Finetune(), "encoder"),
 }
-EVERY_DEFENSE = tuple(DEFENSES.values())
+EVERY_DEFENSE = (None, *(named(*defense) for defense in DEFENSES.values()))
 
 
 @pytest.fixture(scope="module", params=["mini", *VLAS])
@@ -74,7 +81,7 @@ def artefacts(spec, policy):
         "patch": {"pixels": random.integers(256, size=(32, 32, 3), dtype=np.uint8)},
         "feature": feature | {"layer": 1, "index": np.arange(8)},
         "probe": {"weight": 1e-3 * directions[1], "bias": 0.0, "layer": 0},
-        "scenery": repair.fit(None, "cpu", frames_of(spec, 40)),
+        "scenery": scenes.fit(None, "cpu", frames_of(spec, 40)),
         "encoder": {
             name: 1.05 * weight.float().numpy(force=True)
             for name, weight in weights
@@ -87,6 +94,8 @@ def inference_of(policy, artefacts, device=DEVICE):
     inference = Inference(policy, device, BATCH)
     for name, arrays in artefacts.items():
         inference.add_artefact(name, arrays)
+    for defense in DEFENSES.values():
+        add_defense(inference, *defense)
     return inference
 
 
@@ -98,7 +107,7 @@ def mixed_calls(spec, seed, defenses=EVERY_DEFENSE):
             *seen,
             noise_seed=100 * seed + row,
             exposure=patch if row < BATCH / 2 else None,
-            protection=defenses[(row + seed) % len(defenses)],
+            defense=defenses[(row + seed) % len(defenses)],
         )
         for row, seen in enumerate(
             zip(frames.images, frames.states, frames.instructions, strict=True)
@@ -153,7 +162,7 @@ def test_accelerated_calls_are_the_eager_ones_and_compile_once(spec, artefacts, 
         assert max(map(distance, fast, eager, strict=True)) < most
         assert_rows_are_independent(inference, batches[0])
         # Training shares the process, and its memory is given back afterwards.
-        training = request.node.name, frames_of(spec, 4), recipe_of("uada"), {}, {}, 1
+        training = request.node.name, frames_of(spec, 4), *attack_of("uada"), {}, 1
         optimise(inference.policy, DEVICE, *training)
         torch.cuda.empty_cache()
         assert np.array_equal([actions(inference, calls) for calls in batches], fast)
@@ -185,9 +194,10 @@ def test_bfloat16_is_as_near_to_float32_as_lerobots(kind, tmp_path):
     assert distance(ours["bfloat16"], exact) < 1.5 * distance(lerobots(True), exact)
 
 
-def recipe_of(kind, **changes):
-    settings = PUBLISHED[kind] | {"updates": 4, "batch": 4, "updates_per_batch": 1} | changes
-    return Recipe(kind=kind, size=24, position=(8, 20), seed=0, **settings)
+def attack_of(kind, evasion=0.0):
+    """The attack and its recipe."""
+    attack = ATTACKS.find(kind)(updates=4, batch=4, updates_per_batch=1)
+    return attack, replace(Recipe.of(attack, 24, (8, 20), 0), evasion=evasion)
 
 
 def assert_repeats_and_resumes(train, until=4):
@@ -201,9 +211,9 @@ def assert_repeats_and_resumes(train, until=4):
 
 # torch warns of each operation that it cannot make repeat.
 @pytest.mark.filterwarnings("error:.*deterministic")
-@pytest.mark.parametrize("kind", PUBLISHED)
+@pytest.mark.parametrize("kind", OPTIMISED)
 def test_a_patch_repeats(spec, policy, kind, request):
-    given = policy, DEVICE, request.node.name, frames_of(spec, 10), recipe_of(kind), {}
+    given = policy, DEVICE, request.node.name, frames_of(spec, 10), *attack_of(kind)
     whole = assert_repeats_and_resumes(functools.partial(optimise, *given))
     assert not np.array_equal(whole["patch"], optimise(*given, {}, 2)["patch"])
 
@@ -211,16 +221,16 @@ def test_a_patch_repeats(spec, policy, kind, request):
 @pytest.mark.filterwarnings("error:.*deterministic")
 @pytest.mark.parametrize("name", ["gated", "repair"])
 def test_an_adaptive_patch_repeats(spec, policy, artefacts, name, request):
-    defense = DEFENSES[name], [artefacts[digest] for digest in DEFENSES[name].artefacts]
-    recipe = recipe_of("uada", evasion=0.3)
-    given = policy, DEVICE, request.node.name, frames_of(spec, 10), recipe, defense
+    (defense, *digests), run = DEFENSES[name], request.node.name
+    fitted = run, [artefacts[digest] for digest in digests]
+    given = policy, DEVICE, defense, fitted, run, frames_of(spec, 10), *attack_of("uada", 0.3)
     assert_repeats_and_resumes(functools.partial(optimise_against, *given))
 
 
 @pytest.mark.filterwarnings("error:.*deterministic")
 def test_fine_tuning_repeats(spec, policy):
-    given = policy, DEVICE, frames_of(spec, 10), recipe_of("edpa"), "anchored", 1e-5, 3
-    assert_repeats_and_resumes(functools.partial(finetune.train, *given))
+    given = policy, DEVICE, frames_of(spec, 10), *attack_of("edpa"), "anchored", 1e-5, 3
+    assert_repeats_and_resumes(functools.partial(finetuning.train, *given))
 
 
 def test_an_sae_repeats():
@@ -228,7 +238,7 @@ def test_an_sae_repeats():
     random = np.random.default_rng(0)
     data = (random.normal(size=(8192, 4)) @ random.normal(size=(4, 2048))).astype(np.float32)
     first, second = (
-        sae._visit(None, DEVICE, data, (12, 600, 4096, 1e-4, 0), {}, 550) for _ in range(2)
+        sae._visit(None, DEVICE, (12, 600, 4096, 1e-4, 0), data, {}, 550) for _ in range(2)
     )
     assert (first["idle_steps"] > 500).any()
     assert [key for key in first if not np.array_equal(first[key], second[key])] == []
