@@ -1,10 +1,13 @@
+import ctypes
+import gc
 import importlib
 import os
 import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 # Tests run side by side, a core each. Set before the libraries that read these are imported.
 os.environ.update(OMP_NUM_THREADS="1", LP_NUM_THREADS="0")
@@ -18,8 +21,23 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent)
 # In a run they never share a process, but in tests they do.
 importlib.import_module("torch._dynamo")
 
+# Scenes and tensors come and go by the gigabyte, and memory that is used again costs no faults.
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**30)
+ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def frozen_imports():
+    """Or each collection of garbage would walk through all that torch and lerobot import."""
+    # Hypothesis looks for what refers to its generator when it first runs, and sees nothing frozen.
+    given(st.none())(lambda _: None)()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

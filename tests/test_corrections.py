@@ -17,6 +17,7 @@ from recordings import (
     follow,
     pixel_errors,
 )
+from stock import not_drawing
 
 from unpatch.sim import control, corrections, scene
 from unpatch.sim.scene import Scene
@@ -42,7 +43,8 @@ def pixel_error(name, kind=FastSimulator):
     """The larger of the two cameras' mean differences, once the objects have settled."""
     task, recording = reference(name)
     recording |= {key: recording[key][:, :STRETCH] for key in ("actions", "states")}
-    with contextlib.closing(kind(task, VIEW)) as simulator:
+    last_step = not_drawing(unless=lambda sim: sim.data.time > 0.05 * (STRETCH - 1))
+    with last_step, contextlib.closing(kind(task, VIEW)) as simulator:
         (frames,) = follow(simulator, recording, 0, pictured=[0]).frames
     return pixel_errors(frames[KEPT_PIXELS], recording["settled"]).max()
 

@@ -8,6 +8,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
+from stock import not_drawing
 
 from unpatch.config import load_config
 from unpatch.episode import Episode, Exposure, Reply
@@ -71,7 +72,8 @@ def test_frames_survive_other_scenes_opening_and_closing(simulator):
     world = simulator.reset(1, 0)
     before = simulator.frames(world)
     for kind in (FastSimulator, StockSimulator):
-        other = kind(Task("libero_10", 5), View(("agent",), 64, 64))
+        with not_drawing():
+            other = kind(Task("libero_10", 5), View(("agent",), 64, 64))
         frames = [other.frames(other.reset(0, 0)) for _ in range(2)]
         assert np.array_equal(*frames)
         assert frames[0].std() > 20

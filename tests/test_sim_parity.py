@@ -3,9 +3,11 @@
 import gc
 from types import SimpleNamespace
 from typing import get_args
+from unittest import mock
 
 import numpy as np
 import pytest
+from stock import not_drawing
 
 from unpatch.episode import ControlLoop, Episode, Start
 from unpatch.kernels.seeds import digest
@@ -53,9 +55,12 @@ def drop_onto_goal(scene, datas):
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: f"{task.suite}-{task.index}")
 def test_physics_pixels_and_success_match_stock(task):
-    scene, stock = Scene(task), make_env(task, 256)
-    stock.seed(11)
-    stock.reset()
+    with not_drawing():
+        # The reset makes a new GL context, so the first one need not be given the textures.
+        with mock.patch("mujoco.MjrContext"), mock.patch("mujoco.mjr_setBuffer"):
+            scene, stock = Scene(task), make_env(task, 256)
+        stock.seed(11)
+        stock.reset()
     gc.collect()
     stock_context = stock.sim._render_context_offscreen.gl_ctx
     stock_context.make_current()
@@ -103,8 +108,9 @@ def test_physics_pixels_and_success_match_stock(task):
 
 def test_frames_are_those_of_the_same_instant_and_the_flame_lights_as_late():
     task, view = Task("libero_10", 2), View(("agent", "wrist"), 96, 96)
-    fast, stock = FastSimulator(task, view), StockSimulator(task, view)
-    world, reference = fast.reset(3, 1), stock.reset(3, 1)
+    with not_drawing():
+        fast, stock = FastSimulator(task, view), StockSimulator(task, view)
+        world, reference = fast.reset(3, 1), stock.reset(3, 1)
     flames = []
     for step in range(6):
         if step == 2:
