@@ -116,7 +116,8 @@ def calls(kind, theirs, spec, policy, arguments):
 
         def call():
             with torch.inference_mode(), theirs.narrow():
-                theirs.policy.predict_action_chunk(theirs.batch_of(to_pixels(images))).cpu()
+                pixels = to_pixels(images.to(device))  # as ours, so that one core is not the limit
+                theirs.policy.predict_action_chunk(theirs.batch_of(pixels)).cpu()
 
         return call
 
