@@ -3,7 +3,7 @@
 import functools
 import json
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -76,6 +76,11 @@ class Exposure:
         corner, intervals = _json(self.corner), _json(self.intervals)
         return f'{{"corner": {corner}, "intervals": {intervals}, "patch": "{self.patch}"}}'
 
+    @property
+    def picture(self) -> tuple[str, tuple[int, int]]:
+        """What it adds to a frame while it shows."""
+        return self.patch, self.corner
+
     def shows_at(self, step: int) -> bool:
         return any(first <= step < end for first, end in self.intervals)
 
@@ -113,9 +118,28 @@ class Episode:
         return digest_of_json(f"[{parts}]")
 
     @property
+    def trunk(self) -> tuple[str, ...]:
+        """Episodes with the same trunk run as one until their actions differ.
+
+        Stock LIBERO cannot fork, a server may keep each episode's state, and other weights give
+        other actions from the first call.
+        """
+        if self.loop.simulator == "stock" or self.loop.policy_kind == "remote":
+            return (self.key,)
+        weights = self.defense.text if self.defense and self.defense.brings_weights else ""
+        return self.loop.key, self.start.text, weights
+
+    @property
     def artefacts(self) -> tuple[str, ...]:
         patch = (self.exposure.patch,) if self.exposure else ()
         return patch + (self.defense.artefacts if self.defense else ())
+
+
+class Rider(NamedTuple):
+    """Another episode that sees just what a call's own episode sees, under another defense."""
+
+    defense: FittedDefense | None
+    memory: Any
 
 
 @dataclass
@@ -132,6 +156,7 @@ class Call:
     wants_activations: bool = False
     # For a server that keeps state: the episode's key, and how many calls it has made before.
     turn: tuple[str, int] | None = None
+    riders: tuple[Rider, ...] = ()
 
 
 @dataclass
@@ -144,6 +169,8 @@ class Reply:
     memory: Any = None
     activations: np.ndarray | None = None  # pooled, (layer, width)
     unjudged: bool = False  # the defense could not judge the call
+    # For each of the call's riders. None means that its defense acts otherwise, and must ask anew.
+    riders: tuple[Reply | None, ...] = ()
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """Decides which episode runs where next, and whether one that goes wrong runs again."""
 
 import math
-from collections import Counter, deque
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from unpatch.episode import Episode, Outcome
@@ -25,7 +25,7 @@ class Schedule:
     def __init__(self) -> None:
         self.workers, self.remaining = 1, 0
         self.one_at_a_time = False  # for a server whose connections share one state
-        self._blocks: deque[dict[Task, deque[Episode]]] = deque()
+        self._blocks: deque[dict[Task, deque[list[Episode]]]] = deque()
         self._running: dict[Hashable, dict[str, Episode]] = {}
         self._suspects: deque[Episode] = deque()
         self._crashes: Counter[str] = Counter()
@@ -33,10 +33,7 @@ class Schedule:
 
     def add(self, block: Sequence[Episode]) -> None:
         """Queues a block of episodes behind the earlier blocks."""
-        by_task: dict[Task, deque[Episode]] = {}
-        for episode in block:
-            by_task.setdefault(episode.start.task, deque()).append(episode)
-        self._blocks.append(by_task)
+        self._blocks.append(_by_task(block))
         self.remaining += len(block)
 
     @property
@@ -59,7 +56,7 @@ class Schedule:
         capacity: int,
         most_scenes: int = SCENES_KEPT,
     ) -> list[Episode]:
-        """Hands a worker new episodes, until it has `capacity` of them.
+        """Hands a worker new episodes, until it has `capacity` trunks.
 
         `loaded` lists the tasks whose scenes it has loaded, with the most recently used last.
         """
@@ -72,14 +69,18 @@ class Schedule:
         else:
             fair_share = 1 if self.one_at_a_time else math.ceil(self.remaining / self.workers)
             taken, loaded = [], list(loaded)
-            while self._blocks and len(running) + len(taken) < min(capacity, fair_share):
+            trunks = {episode.trunk: episode for episode in running.values()}
+            while (
+                self._blocks and len(trunks) < capacity and len(running) + len(taken) < fair_share
+            ):
                 task = self._next_task(loaded)
-                others = [*running.values(), *taken]
-                scenes = {task, *(episode.start.task for episode in others)}
+                scenes = {task, *(episode.start.task for episode in trunks.values())}
                 # A stock environment holds one episode.
-                if len(scenes) > most_scenes or (others and others[0].loop.simulator == "stock"):
+                is_full = any(episode.loop.simulator == "stock" for episode in trunks.values())
+                if len(scenes) > most_scenes or is_full:
                     break
-                taken.append(self._pop(task))
+                taken += self._pop(task, fair_share)
+                trunks[taken[-1].trunk] = taken[-1]
                 loaded.append(task)
         running.update({episode.key: episode for episode in taken})
         return taken
@@ -93,7 +94,7 @@ class Schedule:
         else:
             is_final = not result.reason or self._repeats(result)
         if not is_final:
-            self._queue_again(episode)
+            self._queue_again([episode])
             return None
         del self._crashes[result.key]
         self._faults.pop(result.key, None)
@@ -102,8 +103,7 @@ class Schedule:
 
     def release(self, worker: Hashable) -> None:
         """Queues a worker's episodes again without blaming them, as when its node has left."""
-        for episode in self._running.pop(worker, {}).values():
-            self._queue_again(episode)
+        self._queue_again(list(self._running.pop(worker, {}).values()))
 
     def _repeats(self, outcome: Outcome) -> bool:
         """Records a NaN or diverged physics, and returns whether it counts as a failure.
@@ -114,11 +114,10 @@ class Schedule:
         self._faults[outcome.key] = [*earlier, fault]
         return fault in earlier or len(earlier) + 1 >= ATTEMPTS
 
-    def _queue_again(self, episode: Episode) -> None:
-        if self._is_suspect(episode.key):
-            self._suspects.append(episode)
-        else:
-            self._blocks.appendleft({episode.start.task: deque([episode])})
+    def _queue_again(self, episodes: list[Episode]) -> None:
+        self._suspects += (episode for episode in episodes if self._is_suspect(episode.key))
+        if block := _by_task(e for e in episodes if not self._is_suspect(e.key)):
+            self._blocks.appendleft(block)
 
     def _is_suspect(self, key: str) -> bool:
         return self._crashes[key] >= 2
@@ -133,11 +132,24 @@ class Schedule:
         )
         return min(block, key=lambda task: (running[task], -len(block[task])))
 
-    def _pop(self, task: Task) -> Episode:
+    def _pop(self, task: Task, most: int) -> list[Episode]:
+        """Takes the episodes of a task's next trunk, which is split only to keep workers busy."""
         block = self._blocks[0]
-        episode = block[task].popleft()
+        episodes = block[task].popleft()
+        if episodes[most:]:
+            block[task].appendleft(episodes[most:])
         if not block[task]:
             del block[task]
         if not block:
             self._blocks.popleft()
-        return episode
+        return episodes[:most]
+
+
+def _by_task(episodes: Iterable[Episode]) -> dict[Task, deque[list[Episode]]]:
+    """Each task's episodes, with those of one trunk together."""
+    by_trunk, by_task = defaultdict(list), defaultdict[Task, deque](deque)
+    for episode in episodes:
+        by_trunk[episode.trunk].append(episode)
+    for same in by_trunk.values():
+        by_task[same[0].start.task].append(same)
+    return dict(by_task)

@@ -6,28 +6,23 @@ import os
 import time
 import traceback
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError
 
 from unpatch.actors import installation
 from unpatch.actors.schedule import SCENES_KEPT, Crash
-from unpatch.episode import Call, Episode, Outcome, Reply
+from unpatch.episode import Call, Episode, Outcome
 from unpatch.errors import UnpatchError
-from unpatch.rollout.scenes import SceneCache, Steps
+from unpatch.rollout.scenes import SceneCache
 from unpatch.rollout.startup import start_renderer
+from unpatch.rollout.worker import Worker
 from unpatch.sim import gl
 
 REPORT_EVERY_SECONDS = 2.0
-
-
-class _Rollout(NamedTuple):
-    """A running episode, and the generator that steps it."""
-
-    episode: Episode
-    steps: Steps
 
 
 class SimulatorHost:
@@ -35,11 +30,9 @@ class SimulatorHost:
 
     def __init__(self) -> None:
         self._scenes = SceneCache(SCENES_KEPT)
-        self._running: dict[str, Episode] = {}
-        self._asking: list[tuple[_Rollout, Call]] = []
-        self._waiting: deque[tuple[ray.ObjectRef, list[tuple[_Rollout, Call]]]] = deque()
+        self._worker = Worker(self._scenes, _crashes)
+        self._waiting: deque[tuple[ray.ObjectRef, list[tuple[Any, Call]]]] = deque()
         self._policy: Any = None
-        self._ended: list[Outcome | Crash] = []
 
     def prepare(
         self,
@@ -69,52 +62,44 @@ class SimulatorHost:
     def advance(self, policy: Any, group: int, new: list[Episode]) -> list[Outcome | Crash] | None:
         """Takes on new episodes, and runs until some end or it is time to show a sign of life.
 
-        The policy is asked about `group` episodes at once. It returns the results of the episodes
+        The policy is asked `group` calls at once. It returns the results of the episodes
         that have ended, or None if the policy has not answered at all.
         """
-        moved, self._policy, self._group = policy != self._policy, policy, group
+        moved, self._policy, worker = policy != self._policy, policy, self._worker
         if moved:
             self._waiting = deque(self._sent(asked) for _, asked in self._waiting)
-        for episode in new:
-            self._running[episode.key] = episode
-            steps = self._scenes.rollout(episode, self._running.values())
-            self._resume(_Rollout(episode, steps), None)
+        worker.add(new)
         deadline, answered = time.monotonic() + REPORT_EVERY_SECONDS, False
-        while self._running and not self._ended and time.monotonic() < deadline:
-            if not self._waiting:
-                self._ask()
+        while True:
+            # One group is stepped while the policy answers the other.
+            while worker.start_one(2 * group):
+                self._ask(group)
+            if not worker.running or worker.finished or time.monotonic() > deadline:
+                break
+            self._ask(group if self._waiting else 1)
             try:
                 replies = ray.get(self._waiting[0][0], timeout=REPORT_EVERY_SECONDS)
             except GetTimeoutError:
                 return [] if answered else None
             answered, (_, asked) = True, self._waiting.popleft()
-            for (rollout, _), reply in zip(asked, replies, strict=True):
-                self._resume(rollout, reply)
-        ended, self._ended = self._ended, []
-        return ended
+            for (branch, _), reply in zip(asked, replies, strict=True):
+                worker.resume(branch, reply)
+                self._ask(group)
+        finished, worker.finished = worker.finished, []
+        return finished
 
-    def _resume(self, rollout: _Rollout, reply: Reply | None) -> None:
-        """Runs an episode until it next calls the policy, or ends."""
-        try:
-            self._asking.append(
-                (rollout, rollout.steps.send(reply) if reply else next(rollout.steps))
-            )
-        except StopIteration as end:
-            self._end(end.value.packed())
-        except Exception as error:
-            if isinstance(error, UnpatchError) or gl.spoils_frames(error):
-                raise  # an UnpatchError ends the run, and a rendering error ends this actor
-            self._end(Crash(rollout.episode.key, traceback.format_exc()))
-        if len(self._asking) >= self._group:
-            self._ask()
+    def _ask(self, fewest: int) -> None:
+        """Sends the calls that have gathered to the policy, if there are enough of them."""
+        if len(self._worker.calls) >= fewest:
+            self._waiting.append(self._sent(self._worker.calls))
+            self._worker.calls = []
 
-    def _ask(self) -> None:
-        self._waiting.append(self._sent(self._asking))
-        self._asking = []
-
-    def _sent(self, asked: list[tuple[_Rollout, Call]]) -> tuple[ray.ObjectRef, list]:
+    def _sent(self, asked: list[tuple[Any, Call]]) -> tuple[ray.ObjectRef, list]:
         return self._policy.answer.remote([call for _, call in asked]), asked
 
-    def _end(self, result: Outcome | Crash) -> None:
-        del self._running[result.key]
-        self._ended.append(result)
+
+def _crashes(error: Exception, episodes: Sequence[Episode]) -> list[Crash]:
+    if isinstance(error, UnpatchError) or gl.spoils_frames(error):
+        raise error  # an UnpatchError ends the run, and a rendering error ends this actor
+    message = "".join(traceback.format_exception(error))
+    return [Crash(episode.key, message) for episode in episodes]

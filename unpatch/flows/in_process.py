@@ -12,12 +12,13 @@ from unpatch.actors import gpus
 from unpatch.actors.placement import Node, room_on
 from unpatch.actors.schedule import SCENES_KEPT, Crash, Schedule
 from unpatch.actors.training import Training, copied, in_saved_layout
-from unpatch.episode import Call, Episode, Outcome, Reply
+from unpatch.episode import Episode, Outcome
 from unpatch.errors import UnpatchError
 from unpatch.flows.isolation import as_sent, imported_afresh, like_a_worker
 from unpatch.policies.spec import PolicySpec
-from unpatch.rollout.scenes import SceneCache, Steps
+from unpatch.rollout.scenes import SceneCache
 from unpatch.rollout.startup import numeric_profile, start_policy, start_renderer
+from unpatch.rollout.worker import Worker
 from unpatch.sim import gl
 
 if TYPE_CHECKING:
@@ -42,8 +43,7 @@ class InProcessPool:
         self._spec: PolicySpec | None = None
         self._numerics = self._renderer_name = ""
         self._artefacts: set[str] = set()  # the digests that the loaded policy has been given
-        self._running: dict[str, Episode] = {}
-        self._calls: list[tuple[Steps, Call]] = []
+        self._worker = Worker(self._scenes)
         self._finished: list[Outcome | Crash] = []
         self._stopped = False
         self._until_join, self._until_unload = contextlib.ExitStack(), contextlib.ExitStack()
@@ -143,9 +143,9 @@ class InProcessPool:
     def _unload(self) -> None:
         import torch
 
-        self._inference.forget(list(self._running))
+        self._inference.forget(list(self._worker.running))
         del self._inference
-        self._spec, self._artefacts, self._running, self._calls = None, set(), {}, []
+        self._spec, self._artefacts, self._worker = None, set(), Worker(self._scenes)
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -169,26 +169,19 @@ class InProcessPool:
             return function(self._inference.policy, self._inference.device, *arguments)
 
     def _run_one_batch(self) -> None:
-        """Fills the batch with new episodes, asks the policy once, and steps each episode."""
-        scenes, batch_size = self._scenes, self._inference.batch_size
-        for episode in self._schedule.take(WORKER, scenes.tasks, batch_size, scenes.capacity):
-            self._running[episode.key] = episode
-            self._advance(scenes.rollout(episode, self._running.values()), None)
-        batch, self._calls = self._calls, []
+        """Fills the batch with new episodes, asks the policy once, and steps each branch."""
+        scenes, worker, batch_size = self._scenes, self._worker, self._inference.batch_size
+        worker.add(self._schedule.take(WORKER, scenes.tasks, batch_size, scenes.capacity))
+        while worker.start_one(batch_size):
+            pass
+        batch, worker.calls = worker.calls, []
         with gpus.explaining_policy_memory():
             replies = self._inference.answer(as_sent([call for _, call in batch]))
-        for (steps, _), reply in zip(batch, as_sent(replies), strict=True):
-            self._advance(steps, reply)
-
-    def _advance(self, steps: Steps, reply: Reply | None) -> None:
-        """Runs an episode until it next calls the policy, or ends."""
-        try:
-            self._calls.append((steps, steps.send(reply) if reply else next(steps)))
-            return
-        except StopIteration as end:
-            outcome = end.value.packed()
-        del self._running[outcome.key]
-        self._inference.forget([outcome.key])
-        if self._schedule.settle(WORKER, outcome):
-            outcome.profile = numeric_profile(self._numerics, self._renderer_name)
-            self._finished.append(outcome)
+        for (branch, _), reply in zip(batch, as_sent(replies), strict=True):
+            worker.resume(branch, reply)
+        outcomes, worker.finished = worker.finished, []
+        self._inference.forget([outcome.key for outcome in outcomes])
+        for outcome in outcomes:
+            if self._schedule.settle(WORKER, outcome):
+                outcome.profile = numeric_profile(self._numerics, self._renderer_name)
+                self._finished.append(outcome)

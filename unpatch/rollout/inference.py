@@ -2,25 +2,25 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from unpatch.defenses.base import Defense
-from unpatch.defenses.guard import Batch, Guard, Verdict
+from unpatch.defenses.guard import Batch, Verdict
 from unpatch.defenses.loading import Loaded, load_defense
-from unpatch.episode import Call, FittedDefense, Reply
+from unpatch.episode import Call, FittedDefense, Reply, Rider
 from unpatch.kernels.patch import paste, to_pixels
-from unpatch.kernels.sae import pool
 from unpatch.methods.method import blamed
 from unpatch.methods.parcel import Parcel
-from unpatch.policies.protocol import Hooks, Observation, Policy
+from unpatch.policies.protocol import Observation, Policy
 from unpatch.policies.remote.policy import RemotePolicy
 from unpatch.policies.weights import replaced_weights
 from unpatch.rollout import contract
+from unpatch.rollout.guards import Guarded, Guards, memory_for
 
 
 class Inference:
@@ -136,17 +136,25 @@ class Inference:
             black, white = (self._patched(torch.full_like(images[0], n), rows[row]) for n in (0, 1))
             return (white - black).amin(1, keepdim=True) < 1
 
-        hooks = _Guards(records=any(call.wants_activations for call in calls))
-        seeds, padding = [call.noise_seed for call in rows], [False] * (len(rows) - len(calls))
+        seeds = [call.noise_seed for call in rows]
         patched = self._tensor([call.exposure is not None for call in rows])
-        for fitted in dict.fromkeys(call.defense for call in calls if call.defense):
-            mine = [call.defense == fitted for call in calls] + padding
-            memories = [call.memory if its else None for call, its in zip(rows, mine, strict=True)]
-            batch = Batch(mine, memories, instructions, states, seeds, patched, covered)
-            defense = self._loaded(fitted).defense
-            with blamed(defense):
-                hooks.guards[fitted] = _Guarded(defense, defense.guard(batch), self._tensor(mine))
+        memories: dict[FittedDefense, dict[int, Any]] = defaultdict(dict)  # by row
+        for row, call in enumerate(calls):
+            for fitted, memory in (Rider(call.defense, call.memory), *call.riders):
+                if fitted:
+                    memories[fitted][row] = memory
 
+        def guarded(fitted: FittedDefense) -> Guarded:
+            defense, kept = self._loaded(fitted).defense, memories[fitted]
+            mine = [row in kept for row in range(len(rows))]
+            remembered = [memory_for(defense, kept.get(row)) for row in range(len(rows))]
+            batch = Batch(mine, remembered, instructions, states, seeds, patched, covered)
+            leads = [row for row, call in enumerate(calls) if call.defense == fitted]
+            with blamed(defense):
+                return Guarded(defense, defense.guard(batch), leads)
+
+        guards = {fitted: guarded(fitted) for fitted in memories}
+        hooks = Guards(calls, guards)
         observation = Observation(
             images=hooks.pixels(images),
             state=states,
@@ -158,13 +166,22 @@ class Inference:
             contract.seed_global_generators(calls[0].noise_seed)
         actions = contract.actions_of(self.policy, observation, hooks)
         pooled = torch.stack(hooks.pooled, dim=1).cpu().numpy() if hooks.pooled else None
-        replies = []
-        for row, call in enumerate(calls):
-            verdict = hooks.guards[call.defense].guard.verdict(row) if call.defense else Verdict()
+
+        def reply(row: int, fitted: FittedDefense | None) -> Reply:
+            verdict = guards[fitted].guard.verdict(row) if fitted else Verdict()
             if self._remote and self._remote.unjudged[row]:  # by a defense behind the server
                 verdict = verdict._replace(unjudged=True)
-            activations = pooled[row] if pooled is not None and call.wants_activations else None
-            replies.append(Reply(actions[row], activations=activations, **verdict._asdict()))
+            activations = (
+                pooled[row] if pooled is not None and calls[row].wants_activations else None
+            )
+            return Reply(actions[row], activations=activations, **verdict._asdict())
+
+        replies = [reply(row, call.defense) for row, call in enumerate(calls)]
+        for row, call in enumerate(calls):
+            replies[row].riders = tuple(
+                reply(row, rider.defense) if hooks.acts_alike(row, rider.defense) else None
+                for rider in call.riders
+            )
         return replies
 
     def _patched(self, cameras: Tensor, call: Call) -> Tensor:
@@ -183,52 +200,9 @@ class Inference:
         return self._defenses[fitted.text]
 
     def _needs_hooks(self, call: Call) -> bool:
-        edits = self._loaded(call.defense).defense.edits() if call.defense else set()
-        return call.wants_activations or "residual" in edits
+        defenses = filter(None, (call.defense, *(rider.defense for rider in call.riders)))
+        edits = (self._loaded(fitted).defense.edits() for fitted in defenses)
+        return call.wants_activations or any("residual" in hooks for hooks in edits)
 
     def _tensor(self, rows: list) -> Tensor:
         return torch.from_numpy(np.array(rows)).to(self.device)
-
-
-class _Guarded(NamedTuple):
-    defense: Defense
-    guard: Guard
-    rows: Tensor  # a flag for each row of the batch
-
-
-class _Guards(Hooks):
-    """Lets each defense edit its own rows, and records pooled activations before any edit."""
-
-    def __init__(self, records: bool) -> None:
-        self.records = records
-        self.guards: dict[FittedDefense, _Guarded] = {}
-        self.pooled: list[Tensor] = []
-
-    def pixels(self, images: Tensor) -> Tensor:
-        return self._edited(images, lambda guard, x: guard.pixels(x))
-
-    def vision(self, layer: int, hidden: Tensor) -> Tensor:
-        return self._edited(hidden, lambda guard, x: guard.vision(layer, x))
-
-    def tokens(self, tokens: Tensor) -> Tensor:
-        return self._edited(tokens, lambda guard, x: guard.tokens(x))
-
-    def residual(self, layer: int, hidden: Tensor, valid: Tensor) -> Tensor:
-        if self.records:
-            self.pooled.append(pool(hidden, valid))
-        return self._edited(hidden, lambda guard, x: guard.residual(layer, x, valid))
-
-    def _edited(self, original: Tensor, edit: Callable[[Guard, Tensor], Tensor]) -> Tensor:
-        result = original
-        for defense, guard, mine in self.guards.values():
-            if defense.is_built_in() or not defense.overrides("guard"):
-                edited = edit(guard, original)
-            else:
-                # It gets a copy, since an edit in place would reach the other defenses' rows.
-                with blamed(defense):
-                    edited = edit(guard, original.clone())
-            if edited is not original:
-                # The layout stays as it was, since kernels that round alike are chosen by it.
-                result = result.clone()
-                result[mine] = edited[mine]
-        return result

@@ -5,14 +5,13 @@ MuJoCo is imported late, because the driver imports this module and its shell ma
 
 import ctypes
 import gc
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from unpatch.episode import Call, Episode, Outcome, Reply
+from unpatch.episode import Episode
 from unpatch.sim.tasks import Task
 from unpatch.sim.view import View
 
-type Steps = Generator[Call, Reply, Outcome]
 type SceneKey = tuple[str, Task, View]
 
 
@@ -28,9 +27,8 @@ class SceneCache:
         """The tasks whose scenes are loaded, with the most recently used last."""
         return [task for _, task, _ in self._simulators]
 
-    def rollout(self, episode: Episode, running: Iterable[Episode]) -> Steps:
-        """Runs an episode in its scene. The scenes of the `running` episodes stay loaded."""
-        from unpatch.rollout.loop import rollout
+    def simulator(self, episode: Episode, running: Iterable[Episode]) -> Any:
+        """Returns the simulator of an episode's scene. Those of the `running` ones stay loaded."""
         from unpatch.sim.simulators import SIMULATORS
 
         key = kind, task, view = _scene_key(episode)
@@ -39,7 +37,7 @@ class SceneCache:
             self._simulators[key] = SIMULATORS[kind](task, view)
             ctypes.CDLL(None).malloc_trim(0)  # or the gaps that old scenes leave would pile up
         simulator = self._simulators[key] = self._simulators.pop(key)
-        return (yield from rollout(episode, simulator))
+        return simulator
 
     def close(self) -> None:
         """Closes every scene."""

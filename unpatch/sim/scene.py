@@ -1,5 +1,6 @@
 """The fast simulator: a task compiled once, and any number of episodes running in it."""
 
+import copy
 import math
 from typing import Any
 
@@ -95,13 +96,7 @@ class World:
     @logged_warnings()
     def __init__(self, scene: Scene, layout_seed: int, init_state: int | None) -> None:
         self.scene = scene
-        self.data = data = mujoco.MjData(scene.model)
-        self._physics = control.Physics(
-            data._address,
-            *(data.qpos, data.qvel, data.ctrl, data.M, data.qfrc_bias),
-            *(data.site_xpos, data.site_xmat, data.xquat),
-        )
-        self._contacts = contacts_in(scene.model, data)
+        self._use(data := mujoco.MjData(scene.model))
         self._sensed = control.Sensed(*(np.empty(size) for size in (scene.model.nq, 3, 4, 2)))
         self._fixture_poses = scene._built_poses
         self._marker_alphas = scene._marker_alphas
@@ -139,6 +134,13 @@ class World:
         self._seen_alphas = self._marker_alphas
         return self._check_goal()
 
+    def fork(self) -> World:
+        """Returns a copy that goes on just as this world would, without affecting it."""
+        twin = copy.copy(self)
+        twin._use(copy.copy(self.data))
+        twin._arm, twin._sensed = copy.deepcopy((self._arm, self._sensed))
+        return twin
+
     @property
     def diverged(self) -> bool:
         return has_diverged(self.data)
@@ -152,6 +154,15 @@ class World:
     def snapshot(self) -> np.ndarray:
         """All that the next frames depend on: qpos, marker alphas and fixture poses."""
         return np.concatenate([self._sensed.qpos, self._seen_alphas, self._fixture_poses.ravel()])
+
+    def _use(self, data: mujoco.MjData) -> None:
+        self.data = data
+        self._physics = control.Physics(
+            data._address,
+            *(data.qpos, data.qvel, data.ctrl, data.M, data.qfrc_bias),
+            *(data.site_xpos, data.site_xmat, data.xquat),
+        )
+        self._contacts = contacts_in(self.scene.model, data)
 
     def _activate(self) -> None:
         """Points the shared environment and model at this episode."""
