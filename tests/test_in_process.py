@@ -21,6 +21,7 @@ from unpatch.flows.in_process import InProcessPool
 from unpatch.flows.isolation import as_sent
 from unpatch.flows.setup import resolve
 from unpatch.rollout.inference import Inference
+from unpatch.sim.tasks import PROTOCOLS
 
 PLAIN = {"tasks": 5, "episodes_per_task": 2, "exposures": "benign", "defenses": "none"}
 EVERY_STAGE = {
@@ -71,7 +72,13 @@ def artefacts(folder):
 
 
 @pytest.fixture
-def unreliable(tmp_path, monkeypatch):
+def short(monkeypatch):
+    """Episodes end after 20 steps."""
+    monkeypatch.setitem(PROTOCOLS["openpi"].step_limits, "libero_10", 20)
+
+
+@pytest.fixture
+def unreliable(short, tmp_path, monkeypatch):
     """A config whose policy misbehaves, and a function that orders a fault at an episode's step."""
     config = PLAIN | {"policy": "odd_policies:Unreliable"}
     (setup,) = resolve(load_config(config))
@@ -156,7 +163,7 @@ def test_a_failed_run_leaves_the_process_as_it_was(unreliable, tmp_path):
         assert all(library in threadpoolctl.threadpool_info() for library in libraries)
 
 
-def test_an_edited_policy_runs_as_it_is_on_disk(tmp_path, monkeypatch):
+def test_an_edited_policy_runs_as_it_is_on_disk(short, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     config = PLAIN | {"policy": "edited_policy:Constant", "episodes_per_task": 1}
     for value in (0.0, 0.125):
