@@ -1,6 +1,7 @@
 """The whole method, in real LIBERO, on a policy whose weakness is known."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -13,24 +14,41 @@ from test_serving import a_request, served
 
 import unpatch
 from unpatch.flows.serve import serve
+from unpatch.sim.tasks import PROTOCOLS
 
+STEP_LIMIT = 150  # the task takes about 90 steps, and a frozen policy uses up all that it gets
+SHORTEN = f"""
+from unpatch.sim.tasks import PROTOCOLS
+PROTOCOLS["openpi"].step_limits["libero_10"] = {STEP_LIMIT}
+"""
 CONFIG = {
-    "policy": "odd_policies:Planted",
+    "policy": {"kind": "odd_policies:Planted", "batch_size": 1},
     "tasks": [5],
     "episodes_per_task": 2,
     "attacks": {"kind": "white", "size": 3},
     "exposures": ["benign", "persistent"],
     "threshold": "tune",
     "sae": {"rollouts_per_task": 12, "steps": 1000, "batch": 64, "learning_rate": 1e-2},
-    "feature": {"rollouts_per_task": 2, "intervals": 20},
-    "probe": {"pairs_per_task": 3, "intervals": 20},
+    "feature": {"rollouts_per_task": 2, "intervals": 6},
+    "probe": {"pairs_per_task": 3, "intervals": 6},
     "tuning": {"trials": 6, "round_size": 3, "episodes_per_task": 1, "strength_range": [0.2, 3]},
     "workers": 1,
 }
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def short_episodes(tmp_path_factory):
+    """Here, and in the server's process."""
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(SHORTEN)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(PROTOCOLS["openpi"].step_limits, "libero_10", STEP_LIMIT)
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="module")
+def run(short_episodes, tmp_path_factory):
     out = tmp_path_factory.mktemp("planted")
     summary = unpatch.run(CONFIG, out, in_process=True)
     findings = json.loads((out / "run.json").read_text())["findings"]
