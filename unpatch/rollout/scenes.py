@@ -51,7 +51,8 @@ class SceneCache:
     def _close(self, keys: list[SceneKey]) -> None:
         for key in keys:
             self._simulators.pop(key).close()
-        gc.collect()  # a scene is full of reference cycles, and holds hundreds of megabytes
+        if keys:
+            gc.collect()  # a scene is full of reference cycles, and holds hundreds of megabytes
 
 
 def _scene_key(episode: Episode) -> SceneKey:
