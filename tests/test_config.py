@@ -73,7 +73,7 @@ def test_paths_in_a_file_start_from_it_and_overrides_from_here(tmp_path, monkeyp
 def test_a_given_attack_setting_beats_the_policys_even_where_it_is_the_papers():
     (setup,) = resolve(load_config({"attacks": {"kind": "uada", "dof": 1}}))
     assert setup.attacks["uada"].settings.dof == (1,)
-    assert setup.attacks["uada"].recipe.updates == setup.policy.training["uada"]["updates"]
+    assert setup.attacks["uada"].recipe.updates == setup.policy.training["attack"]["updates"]
 
 
 @pytest.mark.parametrize(
