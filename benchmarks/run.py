@@ -20,6 +20,8 @@ PARTS = {
     "commands": "run:commands",
     "simulator": "simulator:main",
     "sweep": "sweep:simulator_bound",
+    "table": "sweep:whole_table",
+    "calls": "calls:main",
     "models": "models:main",
     "repair": "repair:main",
     "smolvla-sweep": "sweep:with_smolvla",
@@ -61,8 +63,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compiled-peer", action="store_true", help="it compiles for minutes")
     parser.add_argument("--tiny", action="store_true", help="only checks that `models` runs")
-    parser.add_argument("--tasks", nargs="*", metavar="SUITE-INDEX", help="for `parity`; all")
-    parser.add_argument("--folder", type=Path, default="runs/parity", help="where `parity` works")
+    parser.add_argument("--tasks", nargs="*", help="SUITE-INDEX for `parity`, numbers for `table`")
+    parser.add_argument("--folder", type=Path, default="runs/parity", help="for work that is kept")
     parser.add_argument("--references", action="store_true", help="rewrites tests/references")
     arguments = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", LP_NUM_THREADS="0")  # a process for each core

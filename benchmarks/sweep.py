@@ -1,7 +1,9 @@
 """Whole sweeps through the command line, beside stock LIBERO and lerobot on the same cores."""
 
+import functools
 import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -15,18 +17,20 @@ from unpatch.sim.libero import make_env
 from unpatch.sim.tasks import SETTLING_ACTION, SETTLING_STEPS, Task
 
 CORES, REPLAN = len(os.sched_getaffinity(0)), 10
+CHEAP = "policy.kind=cheap_policy:Cheap"
+WITH_CHEAP = os.environ | {"PYTHONPATH": str(FOLDER)}
 PLAIN = ("exposures=benign", "defenses=none", f"policy.replan_every={REPLAN}")
 
 
 def ours(folder, *overrides):
     (folder / "config.yaml").write_text("suite: libero_10")
     words = (UNPATCH, "run", folder / "config.yaml", *overrides, *PLAIN, "--out", folder / "run")
-    took = seconds(lambda: command(*words, env=os.environ | {"PYTHONPATH": str(FOLDER)}))
+    took = seconds(lambda: command(*words, env=WITH_CHEAP))
     return took, pd.read_parquet(folder / "run/episodes", columns=["task", "steps", "actions"])
 
 
-def stock(task, actions, lengths):
-    """Core-seconds for a task's episodes, as is and without mid-chunk frames, from a sample."""
+def stock(task, actions):
+    """Seconds to build, to reset, for a step, and for a step without mid-chunk frames."""
     envs = []
     building = seconds(lambda: envs.append(make_env(task, 256)))
     (env,) = envs
@@ -44,8 +48,8 @@ def stock(task, actions, lengths):
         -1, REPLAN
     )
     env.close()
-    fixed, steps = building + resetting * len(lengths), sum(lengths) + SETTLING_STEPS * len(lengths)
-    return fixed + steps * times[:, -1].mean(), fixed + steps * times.mean()
+    steps = {"step": times[:, -1].mean(), "lean_step": times.mean()}
+    return {"building": building, "resetting": resetting} | steps
 
 
 def vectorised(task, actions, lengths):
@@ -68,26 +72,76 @@ def vectorised(task, actions, lengths):
     return building + resetting * (len(batches) - 1) + step * sum(batches)
 
 
+def stock_costs(rows, sample):
+    """Each task's core-seconds in stock LIBERO, timed on the first actions of one of its episodes."""
+    firsts = rows.drop_duplicates("task").sort_values("task")
+    tasks = [Task("libero_10", task) for task in firsts["task"]]
+    actions = [np.stack(a)[: len(a) // REPLAN * REPLAN][:sample] for a in firsts["actions"]]
+    spawn = multiprocessing.get_context("spawn")
+    # A task that is timed alone would have the machine to itself, as no episode of ours has.
+    padding = -len(tasks) % CORES
+    with ProcessPoolExecutor(CORES, spawn, max_tasks_per_child=1) as pool:
+        costs = list(pool.map(stock, tasks + tasks[:padding], actions + actions[:padding]))
+    return pd.DataFrame(costs[: len(tasks)], firsts["task"])
+
+
+def beside_stock(name, run, sample_rows, sample):
+    """Times stock just before and just after us, so that the machine's drift shows and cancels."""
+    before = stock_costs(sample_rows, sample)
+    took, rows = run()
+    after = stock_costs(sample_rows, sample)
+    episodes = rows.groupby("task")["steps"].agg(["size", "sum"])
+    steps = episodes["sum"] + SETTLING_STEPS * episodes["size"]
+    print(f"{len(rows)} episodes of {rows['steps'].mean():.0f} steps on average")
+    for peer, step in (("stock", "step"), ("stock without mid-chunk frames", "lean_step")):
+        totals = [
+            (c["building"] + c["resetting"] * episodes["size"] + c[step] * steps).sum() / CORES
+            for c in (before, after)
+        ]
+        show(
+            name,
+            took,
+            f"{peer} ({totals[0]:.0f} s before, {totals[1]:.0f} s after)",
+            np.mean(totals),
+        )
+    return took, rows
+
+
 def simulator_bound(arguments):
     """The peers replay our episodes' first actions, and pay nothing for a policy."""
-    spawn = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as folder:
+        _, samples = ours(Path(first), CHEAP, "episodes_per_task=1")
         count = f"episodes_per_task={arguments.episodes}"
-        took, rows = ours(Path(folder), "policy.kind=cheap_policy:Cheap", count)
-        print(f"{len(rows)} episodes of {rows['steps'].mean():.0f} steps on average")
-        samples = [
-            (Task("libero_10", task), np.stack(own["actions"].iloc[0]), own["steps"].tolist())
-            for task, own in rows.groupby("task")
+        run = functools.partial(ours, Path(folder), CHEAP, count)
+        took, rows = beside_stock("The sweep", run, samples, arguments.sample)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        each = [
+            pool.submit(
+                vectorised,
+                Task("libero_10", task),
+                np.stack(r["actions"].iloc[0])[:REPLAN],
+                r["steps"].tolist(),
+            )
+            for task, r in rows.groupby("task")
         ]
-        tasks, actions, lengths = zip(*samples, strict=True)
-        chunks = [own[: len(own) // REPLAN * REPLAN][: arguments.sample] for own in actions]
-        with ProcessPoolExecutor(CORES, spawn, max_tasks_per_child=1) as pool:
-            as_is, tuned = np.sum(list(pool.map(stock, tasks, chunks, lengths)), axis=0) / CORES
-        show("The sweep", took, "stock", as_is)
-        show("The sweep", took, "stock without mid-chunk frames", tuned)
-        with ProcessPoolExecutor(1, spawn) as pool:
-            firsts = [own[:REPLAN] for own in actions]
-            show("The sweep", took, "lerobot", sum(pool.map(vectorised, tasks, firsts, lengths)))
+        show("The sweep", took, "lerobot", sum(future.result() for future in each))
+
+
+def whole_table(arguments):
+    """Stock LIBERO runs every cell. The patches and the defense are made beforehand."""
+    tasks = [f"tasks={list(map(int, arguments.tasks))}"] if arguments.tasks else []
+    given = (FOLDER / "table.yaml", f"episodes_per_task={arguments.episodes}", *tasks)
+    fitted = arguments.folder / "table"  # which is kept, since fitting takes minutes
+    command(UNPATCH, "tune", *given, "--out", fitted, env=WITH_CHEAP)
+    samples = pd.read_parquet(fitted / "episodes").query("split == 'sae'")
+    with tempfile.TemporaryDirectory() as folder:
+        out = shutil.copytree(fitted, Path(folder, "run"))
+
+        def run():
+            took = seconds(lambda: command(UNPATCH, "run", *given, "--out", out, env=WITH_CHEAP))
+            return took, pd.read_parquet(out / "episodes").query("split == 'eval'")
+
+        beside_stock("The table", run, samples, arguments.sample)
 
 
 def with_smolvla(arguments):
