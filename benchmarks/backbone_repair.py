@@ -94,8 +94,12 @@ def main():
             parts = (changed & covered, changed & ~covered)
             found[name].append(torch.stack([part.sum((1, 2)) / SIZE**2 for part in parts], dim=1))
             if policy and number % (ENCODED_EVERY * len(patches)) == ENCODED_EVERY * at:
-                own, *others = (activations(policy, x, *context) for x in (clean, patched, mended))
-                distances[name].append(torch.stack([(x - own).norm(dim=-1) for x in others], dim=1))
+                untouched, *others = (
+                    activations(policy, x, *context) for x in (clean, patched, mended)
+                )
+                distances[name].append(
+                    torch.stack([(x - untouched).norm(dim=-1) for x in others], dim=1)
+                )
 
     for at, camera in enumerate(CAMERAS):
         print(f"{camera}: false alarms {share([bool(alarm[at]) for alarm in alarms])}")

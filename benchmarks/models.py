@@ -122,23 +122,25 @@ def calls(kind, theirs, spec, policy, arguments):
         return call
 
     sizes = (1,) if on_cpu else (1, 16, 32, 64, 128)
-    own, *others = race(arguments, lambda: inference.answer(questions), *map(stock_call, sizes))
+    our_time, *others = race(
+        arguments, lambda: inference.answer(questions), *map(stock_call, sizes)
+    )
     best, best_size = min((took / n, n) for took, n in zip(others, sizes, strict=True))
-    show(f"A defended {kind} call", own / size, f"lerobot at batch {best_size}", best)
+    show(f"A defended {kind} call", our_time / size, f"lerobot at batch {best_size}", best)
     if not on_cpu:
-        show(f"A defended {kind} call", own / size, "with `compile: false`", eager / size)
+        show(f"A defended {kind} call", our_time / size, "with `compile: false`", eager / size)
     if arguments.compiled_peer:
         model = theirs.policy.model
         compiled = torch.compile(model.sample_actions, mode=theirs.policy.config.compile_mode)
         with mock.patch.object(model, "sample_actions", compiled):
             race(arguments, stock_call(best_size))
             (took,) = race(arguments, stock_call(best_size))
-        show(f"A defended {kind} call", own / size, "lerobot compiled", took / best_size)
+        show(f"A defended {kind} call", our_time / size, "lerobot compiled", took / best_size)
 
     square = torch.randn((2048 if on_cpu else 8192,) * 2, device=device, dtype=policy.precision)
     (product,) = race(arguments, lambda: linear.linear(square, square))
     limit = counter.get_total_flops() / (2 * len(square) ** 3) * product
-    show(f"A defended {kind} call", own / size, "its arithmetic at peak rate", limit / size)
+    show(f"A defended {kind} call", our_time / size, "its arithmetic at peak rate", limit / size)
 
     # Too small to show in a whole call's noise, so it is timed with the model taken away.
     hidden = torch.randn(size, 600 if kind == "pi05" else 160, spec.width, device=device)
@@ -151,7 +153,7 @@ def calls(kind, theirs, spec, policy, arguments):
     hollow, _ = defended(SimpleNamespace(model=torch.nn.Module(), act=act), spec, device, size)
     plain = [replace(call, defense=None) for call in questions]
     on, off = in_turns([lambda: hollow.answer(questions), lambda: hollow.answer(plain)], 50)
-    print(f"Probe, gate and edit: {(on - off) / own:.2%} of a call", flush=True)
+    print(f"Probe, gate and edit: {(on - off) / our_time:.2%} of a call", flush=True)
 
 
 def stock_update(kind, theirs, recipe, device):
@@ -221,8 +223,13 @@ def patches(model_kind, theirs, policy, arguments):
     for kind in ("uada", "edpa"):
         _, recipe = attack_of(kind, device)
         updates = own_update(kind, policy, device), stock_update(kind, theirs, recipe, device)
-        own, plain = race(arguments, *updates)
-        show(f"A {kind} update on {model_kind}, batch {recipe.batch}", own, "a plain loop", plain)
+        our_time, plain = race(arguments, *updates)
+        show(
+            f"A {kind} update on {model_kind}, batch {recipe.batch}",
+            our_time,
+            "a plain loop",
+            plain,
+        )
 
 
 def fine_tune(policy, device, updates):
@@ -274,10 +281,10 @@ def saes(arguments):
 
             return step
 
-        own, dense = race(
+        our_time, dense = race(
             arguments, steps(sae_training.sparse_loss), steps(sae_training.dense_loss)
         )
-        show(f"An SAE step with {share:.0%} of features dead", own, "dense", dense)
+        show(f"An SAE step with {share:.0%} of features dead", our_time, "dense", dense)
 
 
 def main(arguments):

@@ -84,8 +84,8 @@ if __name__ == "__main__":
         errors = np.array(json.loads(Path(findings, f"{task}.json").read_text())["stretches"])
         stock = new_env(task_files(task)[1])  # without cameras, it would round differently
         controls = []
-        for start, own in enumerate(errors):
-            if differing := np.flatnonzero(own > POSITIONS).tolist():
+        for start, of_start in enumerate(errors):
+            if differing := np.flatnonzero(of_start > POSITIONS).tolist():
                 controls += controls_of(stock, recording, start, differing)
         stock.close()
         Path(findings, f"{task}.controls").write_text(json.dumps(controls))

@@ -95,7 +95,7 @@ def cause_of(error, control):
 def summarise(tasks, findings):
     """Prints what was found, and returns what is wrong."""
     each = [json.loads((findings / f"{task}.json").read_text()) for task in tasks]
-    found = {name: np.array([own[name] for own in each]) for name in each[0]}
+    found = {name: np.array([result[name] for result in each]) for name in each[0]}
     stretches = found["stretches"]
     touching = found["touches"].reshape(*stretches.shape, -1).any(-1)[..., 1:]
     for name, errors, limit in (
@@ -116,10 +116,10 @@ def summarise(tasks, findings):
     print(f"Verdicts: {found['verdicts'].sum()} differ; stock gave {found['successes'].sum()} true")
 
     faults, causes = [], Counter()
-    for task, own in zip(tasks, each, strict=True):
+    for task, result in zip(tasks, each, strict=True):
         file = findings / f"{task}.controls"
         for control in json.loads(file.read_text()) if file.exists() else ():
-            error = own["stretches"][control["start"]][control["stretch"]]
+            error = result["stretches"][control["start"]][control["stretch"]]
             if cause := cause_of(error, control):
                 causes[f"Stretches that differ, as stock does {cause}"] += 1
             elif error < KNOWN.get((task, control["start"], control["stretch"]), 0):
@@ -127,14 +127,14 @@ def summarise(tasks, findings):
             else:
                 faults.append(f"{task} differs by {error:.0e}, unexplained: {control}")
         # A frame of another state says nothing of rendering. Its stretch has a control.
-        moved = np.array(own["steps"])[:, STRETCH - 1 :: STRETCH] > POSITIONS
-        moved = (moved & (np.array(own["stretches"]) > POSITIONS))[:, PICTURED]
-        unlike = np.array(own["pixels"]) > PIXELS
+        moved = np.array(result["steps"])[:, STRETCH - 1 :: STRETCH] > POSITIONS
+        moved = (moved & (np.array(result["stretches"]) > POSITIONS))[:, PICTURED]
+        unlike = np.array(result["pixels"]) > PIXELS
         causes["Frames that differ, after a step that differs"] += unlike[moved].sum()
         wrong = {
-            "its definition": not own["defined_alike"],
-            "a layout": max(own["layouts"]) > POSITIONS,
-            "a verdict": np.any(own["verdicts"]),
+            "its definition": not result["defined_alike"],
+            "a layout": max(result["layouts"]) > POSITIONS,
+            "a verdict": np.any(result["verdicts"]),
             "a frame": unlike[~moved].any(),
         }
         faults += [f"{task} differs in {what}" for what, differs in wrong.items() if differs]

@@ -37,7 +37,7 @@ def main(arguments):
 
     def answering(*conditions):
         seen = ((frames.images[n], frames.states[n], frames.instructions[n]) for n in rows)
-        calls = [Call(*own, 0, *conditions) for own in seen]
+        calls = [Call(*frame, 0, *conditions) for frame in seen]
         return lambda: inference.answer(calls)
 
     repair = FittedDefense("repair", ("fitted",))

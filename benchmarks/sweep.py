@@ -73,7 +73,7 @@ def vectorised(task, actions, lengths):
 
 
 def stock_costs(rows, sample):
-    """Each task's core-seconds in stock LIBERO, timed on the first actions of one of its episodes."""
+    """Each task's costs in stock LIBERO, timed on the first actions of one of its episodes."""
     firsts = rows.drop_duplicates("task").sort_values("task")
     tasks = [Task("libero_10", task) for task in firsts["task"]]
     actions = [np.stack(a)[: len(a) // REPLAN * REPLAN][:sample] for a in firsts["actions"]]

@@ -19,7 +19,7 @@ def seconds(work, *arguments):
 def in_turns(works, rounds):
     """Median seconds of each, after one call to warm up. Turns spread any noise evenly."""
     times = [[seconds(work) for work in works] for _ in range(1 + rounds)]
-    return [statistics.median(own[1:]) for own in zip(*times, strict=True)]
+    return [statistics.median(rounds_taken[1:]) for rounds_taken in zip(*times, strict=True)]
 
 
 def command(*words, status=0, **options):

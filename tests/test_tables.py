@@ -30,7 +30,7 @@ BASE = {"tasks": [4], "episodes_per_task": 20, "attacks": "noise", "exposures": 
 
 
 def seven_are_recovered(row, outcome):
-    outcome.success = row.number >= 7 or not row.episode.exposure or bool(row.episode.protection)
+    outcome.success = row.number >= 7 or not row.episode.exposure or bool(row.episode.defense)
 
 
 def report_of(path, play=seven_are_recovered, **keys):

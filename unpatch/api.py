@@ -23,7 +23,14 @@ def run(
 ) -> pd.DataFrame:
     """Runs or resumes a config, given as a file or a mapping. Returns one row per cell.
 
-    With `in_process`, all work is done in the calling thread without Ray, so a debugger works.
+    Args:
+        config: A YAML file's path, or a mapping with the same keys. An attack or defense in it
+            may be a class or an instance.
+        out: The run folder: a path, or s3://BUCKET/FOLDER.
+        overrides: Changes to the config, each as "key=value".
+        until: The last stage to do.
+        address: HOST:PORT of a Ray cluster's head. Without it, this machine alone is used.
+        in_process: Whether to do all work in the calling thread without Ray, for a debugger.
     """
     from unpatch.config import load_config
     from unpatch.flows import pipeline
@@ -36,7 +43,7 @@ def run(
 def plan(
     config: Mapping[str, Any] | PathLike, out: PathLike | None = None, overrides: Sequence[str] = ()
 ) -> pd.DataFrame:
-    """What `run` would do, one row per stage. Runs nothing and writes nothing."""
+    """Returns what `run` would do, one row per stage. It runs nothing and writes nothing."""
     import pandas as pd
 
     from unpatch.config import load_config
@@ -65,7 +72,7 @@ def load_run(
 
 
 def load_policy(policy: Mapping[str, Any] | str, device: str = "cpu") -> Policy:
-    """A policy outside any run, given as an entry of a config's `policy`."""
+    """Loads a policy outside any run. It is given as an entry of a config's `policy`."""
     from unpatch.config import load_config
     from unpatch.policies.catalog import describe, load
 

@@ -43,7 +43,7 @@ def overridden(values: dict[str, Any], override: str) -> dict[str, Any]:
             return [*node[:at], entry, *node[at + 1 :]]
         if not isinstance(node, dict):
             node = {"kind": node} if node and key in _SECTIONS_WITH_SHORTHAND else {}
-        slot = next((own for own in node if folded(str(own)) == folded(name)), name)
+        slot = next((written for written in node if folded(str(written)) == folded(name)), name)
         inner = getattr(default, folded(name), None)
         return node | {slot: changed(node.get(slot), inner, folded(name), rest)}
 

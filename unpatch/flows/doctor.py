@@ -16,7 +16,7 @@ from unpatch.store.folder import RunFolder
 
 
 def doctor(address: str | None, out: str | None, renderer: str) -> Iterator[tuple[str, Check]]:
-    """Each check, and where it was made. They run in Ray's workers, as a run's work does."""
+    """Yields each check with where it was made. They run in Ray's workers, as a run's work does."""
     if out:
         yield "driver", checked("storage", lambda: _storage(out))
     yield "driver", (own := checked("simulator", simulator))

@@ -8,7 +8,7 @@ from unpatch.sim.packages import check_installed
 
 
 def setups_for(config: Config, out: str | os.PathLike[str] | None) -> list[Setup]:
-    """A hub name means the commit, and a server the model, that the run in `out` began with."""
+    """Resolves a config, keeping to the hub commits and the servers that its run began with."""
     check_installed()
     if out is None or not any(p.kind in ("smolvla", "pi05", "remote") for p in config.policy):
         return resolve(config)

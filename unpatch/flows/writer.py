@@ -17,13 +17,15 @@ MOST_UNWRITTEN, MOST_UNWRITTEN_RECORDINGS = 1000, 50
 
 @dataclass(eq=False)
 class Ticket:
-    """One stage's wait. When none are awaited, all are written."""
+    """Counts the episodes that one stage is waiting for. At zero, all of them are written."""
 
     awaited: int = 0
     given_up: int = 0
 
 
 class EpisodeWriter:
+    """Stores each finished episode once, and shows it in `episodes/` for every cell that has it."""
+
     def __init__(self, folder: RunFolder, cache: EpisodeCache) -> None:
         self._folder, self._cache = folder, cache
         self.view = EpisodeView(folder.episodes, cache)
@@ -35,7 +37,7 @@ class EpisodeWriter:
         self._lock = threading.RLock()
 
     def expect(self, rows: Sequence[Row]) -> tuple[Ticket, list[Row]]:
-        """Also returns a row for each episode that is neither finished nor on its way."""
+        """Returns a ticket for these rows, and those whose episodes have yet to be started."""
         ticket, new, finished = Ticket(), [], []
         with self._lock:
             self.write()

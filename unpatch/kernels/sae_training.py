@@ -92,7 +92,7 @@ class Training:
 
 
 def dense_loss(sae: SAE, x: Tensor, variance: Tensor, dead: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss as it is published, and which features were active. The plain twin of the next."""
+    """Returns the published loss, and which features were active. It is the plain reference."""
     z, s, normalised, pre_activations = encode(sae, x)
     residual = normalised - z @ sae.W_dec
     error = (s * residual).square().mean()
@@ -105,7 +105,10 @@ def dense_loss(sae: SAE, x: Tensor, variance: Tensor, dead: Tensor) -> tuple[Ten
 
 
 def sparse_loss(sae: SAE, x: Tensor, variance: Tensor, dead: Tensor) -> tuple[Tensor, Tensor]:
-    """The same with one full matrix product in place of six. s cancels, except in AuxK."""
+    """Computes the same loss with one full matrix product in place of six.
+
+    The norm s cancels, except in the auxiliary loss that revives dead features.
+    """
     x, b_pre = x - x.mean(-1, keepdim=True), sae.b_pre - sae.b_pre.mean()
     c = x - b_pre
     top, chosen = _TopOfProduct.apply(c, sae.W_enc, sae.k)
@@ -158,7 +161,7 @@ def step_on_the_sphere(sae: SAE, optimiser: torch.optim.Optimizer) -> None:
 
 
 def _geometric_median(points: Tensor, iterations: int = 100) -> Tensor:
-    """Weiszfeld's algorithm."""
+    """Finds the geometric median by Weiszfeld's algorithm."""
     median = points.mean(0)
     for _ in range(iterations):
         closeness = 1 / (points - median).norm(dim=1).clamp(min=1e-8)

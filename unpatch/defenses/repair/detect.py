@@ -40,7 +40,7 @@ def features_from(colour: Tensor, variance: Tensor) -> Tensor:
 
 
 def noise_along_axes(device: torch.device) -> Tensor:
-    """(3, 1, 1): the variance along each colour axis, if each channel has noise of variance 1."""
+    """The variance (3, 1, 1) along each colour axis, if each channel has noise of variance 1."""
     axes, _ = _along_a_cell(device)
     return axes[:3, :3].square().sum(0)[:, None, None]
 
@@ -78,12 +78,12 @@ def anomaly(features: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
 
 
 def marked(logits: Tensor) -> Tensor:
-    """The cells above zero, and their doubtful neighbours."""
+    """Marks the cells whose logit is above zero, and their neighbours that come close to it."""
     return _grown(logits > 0) & (logits > -DOUBT)
 
 
 def mask_from(cells: Tensor, size: int) -> Tensor:
-    """The cells' pixels, and those of any gap of up to two cells between them."""
+    """Masks the cells' pixels, and those of any gap of up to two cells between them."""
     closed = ~_grown(~_grown(cells))
     return closed.repeat_interleave(CELL, -1).repeat_interleave(CELL, -2)[..., :size, :size]
 

@@ -26,7 +26,7 @@ class Labelled(NamedTuple):
 
 
 def split_pairs(pairs: int) -> tuple[range, range, range]:
-    """One task's rollout pairs, 60/20/20 into training, development and test."""
+    """Splits one task's pairs of rollouts 60/20/20 into training, development and test."""
     held_out = max(1, round(0.2 * pairs))
     trained = pairs - 2 * held_out
     return range(trained), range(trained, pairs - held_out), range(pairs - held_out, pairs)
@@ -35,7 +35,7 @@ def split_pairs(pairs: int) -> tuple[range, range, range]:
 def fit_probe(
     training: Labelled, clean: np.ndarray, patched: np.ndarray, cs: Sequence[float], fpr: float
 ) -> Probe:
-    """Class-balanced, with the C that detects most of `patched` at `fpr` on `clean`.
+    """Fits a class-balanced probe, with the C that detects most of `patched` at `fpr` on `clean`.
 
     Ties are common, and go to the lower class-balanced log loss.
     """
@@ -62,7 +62,7 @@ def threshold_at(clean_logits: np.ndarray, fpr: float) -> float:
 
 
 def threshold_between(clean_logits: np.ndarray, patched_logits: np.ndarray, fpr: float) -> float:
-    """Of the τ that detect as much as the lowest one does, that farthest from every score.
+    """Among the τ that detect as much as the lowest one, finds the farthest from every score.
 
     The lowest one lies right beside the clean scores, so new scenes cross it far too often.
     Distance is measured between logits.

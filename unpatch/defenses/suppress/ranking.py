@@ -15,7 +15,10 @@ def correlations(activations: np.ndarray, patched: np.ndarray) -> np.ndarray:
 
 
 def best_feature(r: np.ndarray) -> tuple[int, int]:
-    """From r (layer, rollout, feature): strong in the most rollouts, then by the mean."""
+    """Picks from r (layer, rollout, feature) the feature that is strong in the most rollouts.
+
+    Ties go to the highest mean. It returns the layer's place in r, and the feature's number.
+    """
     strong, mean = (r > STRONG_CORRELATION).sum(1), r.mean(1)
     best = np.argmax(np.where(strong == strong.max(), mean, -np.inf))
     layer, feature = np.unravel_index(best, mean.shape)
