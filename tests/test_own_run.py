@@ -1,4 +1,4 @@
-"""Whole runs with a user's own methods: in process, on a cluster without their files, and served."""
+"""Whole runs with a user's own methods: in process, on a cluster that lacks them, and served."""
 
 import json
 import shutil

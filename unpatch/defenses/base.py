@@ -234,6 +234,3 @@ class NoDefense(Defense):
 
     def equivalent_at(self, exposure: str) -> None:
         return None
-
-    def facts(self) -> dict[str, Any]:
-        return super().facts() | {"control": True}
