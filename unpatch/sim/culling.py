@@ -4,31 +4,45 @@ A scene has about 400,000 triangles, and a frame has fewer samples: most triangl
 fall between the samples. For a fixed camera, most pixels are also the same as in an earlier frame.
 """
 
-import itertools
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
 
-from unpatch.sim.mesh_lists import MeshLists
-from unpatch.sim.visibility import SAMPLES, SETTLED, Screen, Shapes, mark_visible
+from unpatch.sim import gl, list_calls
+from unpatch.sim.clusters import BOX, CLUSTER_SIZE, MESH, PLANE, clustered
+from unpatch.sim.meshes import Meshes
+from unpatch.sim.visibility import (
+    BAND,
+    CLAIM,
+    SAMPLES,
+    SEAM,
+    SEAMS_KEPT,
+    SETTLED,
+    Screen,
+    Visible,
+    bound_clusters,
+    cover,
+    mark_visible,
+)
 
 FRAMES_KEPT = 32  # enough for the episodes that take turns in one scene
-CLAIMS_PER_PIXEL = 24  # room in `Screen.claims`; once it is full, all further triangles are kept
+CLAIMS_PER_PIXEL = 6  # room in `Screen.claims`; once it is full, all further triangles are kept
 _GEOM = mujoco.mjtGeom
-_MESH, _BOX, _PLANE = map(int, (_GEOM.mjGEOM_MESH, _GEOM.mjGEOM_BOX, _GEOM.mjGEOM_PLANE))
-_CUBE = np.array(list(itertools.product((-1.0, 1.0), repeat=3)))
-_SIDES = [[1, 5, 7, 3], [0, 2, 6, 4], [0, 1, 3, 2], [4, 6, 7, 5], [0, 4, 5, 1], [2, 3, 7, 6]]
-_CUBE_FACES = np.array(_SIDES)[:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3)  # the top comes first
 _OPAQUE = 0.995
+_SKY = 0.6  # the skybox is farther from the eye than this share of the far plane's depth
+_BOX_LIST = 6  # among MuJoCo's built-in shapes
+_CLIP_MARGIN = 1e-4  # metres within which rounding may decide on which side of a mirror a point is
+_FIRST_LIST = 2**24  # beyond all of MuJoCo's display lists
 
 
 class _Frame(NamedTuple):
     setting: bytes  # camera, lights and markers
     poses: np.ndarray  # of the geoms, as GL is given them
-    windows: np.ndarray  # each geom's bounding rectangle on the screen
+    matrices: list[np.ndarray]  # which project each geom to the screen, and then its reflection
     pixels: np.ndarray
 
 
@@ -39,8 +53,8 @@ class Culler:
 
     Args:
         model: The model to draw.
-        scene: MuJoCo's list of the geoms to draw. Hidden ones are switched off in it.
-        context: MuJoCo's rendering context, whose meshes are refilled for each frame.
+        scene: MuJoCo's list of the geoms to draw. It is changed for each frame.
+        context: MuJoCo's rendering context, which needs no meshes.
         size: The side of the square frame, in pixels.
     """
 
@@ -48,63 +62,62 @@ class Culler:
         self, model: mujoco.MjModel, scene: mujoco.MjvScene, context: mujoco.MjrContext, size: int
     ) -> None:
         self._model, self._scene, self._size = model, scene, size
-        self._lists = MeshLists(model, context)
+        self._viewport = mujoco.MjrRect(0, 0, size, size)
+        # A corner of the frame is this much less deep than distant.
+        self._cosine = 1 / np.hypot(1, 2**0.5 * np.tan(np.radians(model.cam_fovy.max()) / 2))
+        self._context, self._meshes = context, Meshes(model, context)
         self._earlier: deque[_Frame] = deque(maxlen=FRAMES_KEPT)
         # Geoms come before sites, so their places in the scene never change.
         geoms = scene.geoms[: scene.ngeom]
         self._geoms: list[Any] = [g for g in geoms if g.objtype == mujoco.mjtObj.mjOBJ_GEOM]
         self._ids = np.array([geom.objid for geom in self._geoms])
         self._types = np.array([geom.type for geom in self._geoms])
-        self._meshes = np.where(self._types == _MESH, model.geom_dataid[self._ids], -1)
-        self._reflects = np.array([_reflects(geom) for geom in self._geoms])
-
-        vertices, faces = zip(*(_triangles(model, geom) for geom in self._ids), strict=True)
-        first_vertex, first_face = (np.cumsum([0, *map(len, part)]) for part in (vertices, faces))
-        numbered = [part + first for part, first in zip(faces, first_vertex, strict=False)]
-        self._shapes = Shapes(
-            np.concatenate(vertices, dtype=np.float32),
-            np.concatenate(numbered).astype(np.uint32),
-            first_vertex,
-            first_face,
-            np.array([geom.rgba[3] >= _OPAQUE for geom in self._geoms]) & ~self._reflects,
-        )
-        boxes = np.array([np.where(_CUBE > 0, part.max(0), part.min(0)) for part in vertices])
-        self._boxes = np.append(boxes, np.ones((len(boxes), 8, 1)), axis=2).mT
-
+        reflects = np.array([_reflects(geom) for geom in self._geoms])
+        # MuJoCo lets the top of the first reflective geom mirror the scene.
+        self._mirror = int(reflects.argmax()) if reflects.any() else None
+        is_solid = np.array([geom.rgba[3] >= _OPAQUE for geom in self._geoms])
+        self._clusters = clustered(model, self._ids)
+        self._hides = (is_solid & ~reflects)[self._clusters.geoms]
+        self._boxes = [
+            int(box)
+            for box in np.flatnonzero(is_solid & (self._types == BOX))
+            if box != self._mirror
+        ]
         self._screen = Screen(
             model.stat.extent * model.vis.map.znear,
             model.stat.extent * model.vis.map.zfar,
             np.empty((len(SAMPLES) * size, size), np.float32),
-            np.empty((first_vertex[-1], 5)),
-            np.empty(first_face[-1], np.uint32),
-            np.empty((CLAIMS_PER_PIXEL * size**2, 3), np.uint32),
-            np.empty(CLAIMS_PER_PIXEL * size**2, np.float32),
+            np.empty(CLUSTER_SIZE, np.int32),
+            np.empty(CLAIMS_PER_PIXEL * size**2, CLAIM),
+            np.empty(SEAMS_KEPT, SEAM),
         )
 
-    def draw(
-        self, data: mujoco.MjData, camera: int, render: Callable[[], np.ndarray]
-    ) -> np.ndarray:
-        """Returns the frame that `render` would draw without culling, calling it at most once."""
-        from OpenGL import GL
-
+    def draw(self, data: mujoco.MjData, camera: int, read: Callable[[], np.ndarray]) -> np.ndarray:
+        """Returns the frame that MuJoCo would draw. `read` returns the framebuffer's pixels."""
         half = self._size / 2
         focal = half / np.tan(np.radians(self._model.cam_fovy[camera]) / 2)
         lens = np.array([[focal, 0, -half, 0], [0, focal, -half, 0], [0, 0, -1, 0]])
         view = lens @ np.linalg.inv(_poses(data.cam_xpos[[camera]], data.cam_xmat[[camera]])[0])
         poses = _poses(data.geom_xpos[self._ids], data.geom_xmat[self._ids])
-        windows = self._windows(view @ poses)
-        now = _Frame(self._setting(data, view), poses.astype(np.float32), windows, np.empty(0))
+        matrices, heights = [view @ poses], np.empty(0)
+        if self._mirror is not None:
+            top = poses[self._mirror].copy()
+            if self._types[self._mirror] == BOX:
+                top[:, 3] += self._geoms[self._mirror].size[2] * top[:, 2]
+            on_top = np.linalg.inv(top) @ poses
+            matrices.append(view @ top @ np.diag([1, 1, -1, 1]) @ on_top)
+            heights = on_top[:, 2]
+        now = _Frame(self._setting(data, view), poses.astype(np.float32), matrices, np.empty(0))
 
         stale, earlier = self._stale_pixels(now)
         if earlier and not stale.any():
             return earlier.pixels
-        rows, columns = (np.flatnonzero(stale.any(axis)) for axis in (1, 0))
-        window = np.array([columns[0], columns[-1] + 1, rows[0], rows[-1] + 1])
-        self._keep_only(self._visible(view, poses, stale, window), window, data.cam_xpos[camera])
-        pixels = render()
-        GL.glDisable(GL.GL_SCISSOR_TEST)
+        passes = self._visible(matrices, heights, stale)
+        with self._only(passes, stale, data.cam_xpos[camera]):
+            mujoco.mjr_render(self._viewport, self._scene, self._context)
+        pixels = read()
         if earlier:
-            np.copyto(pixels, earlier.pixels, where=~stale[..., None])
+            np.copyto(pixels, earlier.pixels, where=(~stale).repeat(3).reshape(pixels.shape))
         self._earlier.appendleft(now._replace(pixels=pixels))
         return pixels
 
@@ -125,60 +138,129 @@ class Culler:
             return stale, None
         moved = [(frame.poses != now.poses).any((1, 2)) for frame in alike]
         best = np.argmin(np.sum(moved, axis=1))
-        changed = moved[best] | (self._reflects & moved[best].any())
-        for frame in (now, alike[best]):
-            for left, right, bottom, top in frame.windows[changed].tolist():
-                stale[bottom:top, left:right] = True
+        chosen = np.flatnonzero(moved[best][self._clusters.geoms])
+        for direct, *reflected in (now.matrices, alike[best].matrices):
+            cover(self._bounds(chosen, direct)[0], stale)
+            for matrices in reflected:
+                cover(self._in_mirror(self._bounds(chosen, matrices)[0], direct), stale)
         return stale, alike[best]
 
-    def _windows(self, matrices: np.ndarray) -> np.ndarray:
-        """Returns each geom's bounding rectangle (left, right, bottom, top), in whole pixels."""
-        x, y, w = np.moveaxis(matrices @ self._boxes, 1, 0)
-        size, in_front = self._size, (w > 0).all(1, keepdims=True)
-        with np.errstate(all="ignore"):
-            ends = np.stack([end(at / w, axis=1) for at in (x, y) for end in (np.min, np.max)], 1)
-        windows = np.where(in_front, np.floor(ends) + np.array([-1, 2, -1, 2]), [0, size, 0, size])
-        beyond = np.array([x < -w, x > (size + 1) * w, y < -w, y > (size + 1) * w, w < 0])
-        windows[beyond.all(2).any(0)] = 0
-        return windows.clip(0, size).astype(int)
+    def _bounds(self, chosen: np.ndarray, matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the windows of some clusters, and their nearness, which is 0 if out of view."""
+        windows, nearness = np.zeros((len(chosen), 4), np.int32), np.zeros(len(chosen))
+        bound_clusters(self._clusters, chosen, matrices, self._size, windows, nearness)
+        return windows, nearness
+
+    def _in_mirror(self, windows: np.ndarray, direct: np.ndarray) -> np.ndarray:
+        """Cuts `windows` to that of the mirror, whose few faces are one cluster."""
+        mirror = self._bounds(np.flatnonzero(self._clusters.geoms == self._mirror), direct)[0][0]
+        return windows.clip(mirror[[0, 0, 2, 2]], mirror[[1, 1, 3, 3]])
 
     def _visible(
-        self, view: np.ndarray, poses: np.ndarray, stale: np.ndarray, window: np.ndarray
-    ) -> np.ndarray:
-        visible = np.zeros(len(self._shapes.faces), bool)
+        self, matrices: list[np.ndarray], heights: np.ndarray, stale: np.ndarray
+    ) -> list[Visible]:
+        """Returns what may show in the `stale` pixels directly, and then in the mirror.
 
-        def mark(matrices: np.ndarray, window: np.ndarray, mirrored: bool) -> None:
-            covered = self._windows(matrices)
-            overlap = np.minimum(covered, window)[:, 1::2] > np.maximum(covered, window)[:, ::2]
-            lines = self._screen.nearness.reshape(self._size, len(SAMPLES), self._size)
-            lines[:] = np.where(stale, np.float32(0), np.float32(SETTLED))[:, None]
-            given = (np.flatnonzero(overlap.all(1)), tuple(map(float, window)), mirrored)
-            mark_visible(self._shapes, matrices, *given, self._screen, visible)
+        `heights` maps each geom's points to their heights above the mirror.
+        """
+        clusters, size = self._clusters, self._size
+        everything, passes = np.arange(len(clusters.geoms)), []
+        for mirrored, each in zip((False, True), matrices, strict=False):
+            nowhere = np.tile(
+                np.array([size, 0], np.int32), (len(self._geoms), -(-size // BAND), 1)
+            )
+            is_cut = np.full(len(self._geoms), mirrored)
+            passes.append(Visible(np.zeros(clusters.first_face[-1], np.uint8), is_cut, nowhere))
+            if mirrored and not passes[0].faces[clusters.first_face[self._mirror] :][:2].any():
+                break
+            (windows, nearness), hides = self._bounds(everything, each), self._hides
+            if mirrored:
+                windows = self._in_mirror(windows, matrices[0])
+            else:
+                at_edge = np.flatnonzero((windows == 0) | (windows == size)) // 4
+                is_cut[clusters.geoms[at_edge]] = True
+                is_cut[clusters.geoms[nearness > 0.99 / self._screen.near]] = True
+            shown = np.flatnonzero(
+                (windows[:, 0] < windows[:, 1]) & (windows[:, 2] < windows[:, 3])
+            )
+            if mirrored:  # OpenGL cuts off what is below the mirror
+                rows, boxes = heights[clusters.geoms[shown]], clusters.boxes[shown]
+                middle = np.vecdot(rows[:, :3], boxes[:, :3]) + rows[:, 3]
+                reach = np.vecdot(abs(rows[:, :3]), boxes[:, 3:]) + _CLIP_MARGIN
+                hides = hides.copy()
+                hides[shown] &= (middle > reach) & (self._types[clusters.geoms[shown]] != PLANE)
+                shown = shown[middle > -reach]
+            order = shown[np.argsort(-nearness[shown])]
+            self._screen.nearness.reshape(size, -1, size)[:] = ~stale[:, None] * np.float32(SETTLED)
+            given = (order, windows, nearness, hides, each, mirrored)
+            mark_visible(clusters, *given, self._screen, passes[-1])
+            if not mirrored:  # llvmpipe would shade the sky even where it is hidden
+                shows = self._screen.nearness.min() < 1 / (_SKY * self._screen.far * self._cosine)
+                self._scene.flags[mujoco.mjtRndFlag.mjRND_SKYBOX] = shows
+        return passes
 
-        mark(view @ poses, window, False)
-        # MuJoCo lets the top of the first reflective geom mirror the scene.
-        for mirror in np.flatnonzero(self._reflects)[:1]:
-            if visible[self._shapes.first_face[mirror] :][:2].any():
-                height = self._geoms[mirror].size[2] * (self._types[mirror] == _BOX)
-                flip = np.diag([1.0, 1, -1, 1])
-                flip[2, 3] = 2 * height
-                reflection = poses[mirror] @ flip @ np.linalg.inv(poses[mirror])
-                mark(view @ reflection @ poses, self._windows(view @ poses)[mirror], True)
-        return visible
+    @contextlib.contextmanager
+    def _only(self, passes: list[Visible], stale: np.ndarray, eye: np.ndarray) -> Iterator[None]:
+        """Makes MuJoCo draw only what is visible, and each geom only where it may show."""
+        from OpenGL import GL
 
-    def _keep_only(self, visible: np.ndarray, window: np.ndarray, eye: np.ndarray) -> None:
-        first = self._shapes.first_face
-        needed = np.logical_or.reduceat(visible, first[:-1]) | self._reflects
-        needed |= ~np.isin(self._types, (_MESH, _BOX, _PLANE))
-        needed[0] = True  # so that the window applies from the start
-        for plane in np.flatnonzero(self._types == _PLANE):  # from below, it is drawn turned over
-            needed[plane] |= (eye - self._geoms[plane].pos) @ self._geoms[plane].mat[:, 2] < 1e-3
-        for hidden in np.flatnonzero(~needed):
-            self._geoms[hidden].type = _GEOM.mjGEOM_NONE
-        for mesh in set(self._meshes[needed].tolist()) - {-1}:
-            users = np.flatnonzero(self._meshes == mesh)
-            shown = np.logical_or.reduce([visible[first[n] : first[n + 1]] for n in users])
-            self._lists.fill(mesh, np.flatnonzero(shown), window)
+        context, first_face = self._context, self._clusters.first_face
+        rows, columns = (np.flatnonzero(stale.any(axis)).tolist() for axis in (1, 0))
+        anywhere = [columns[0], rows[0], columns[-1] + 1 - columns[0], rows[-1] + 1 - rows[0]]
+        scissors = np.array([_scissors(visible.columns) for visible in passes])
+        for plane in np.flatnonzero(self._types == PLANE):  # from below, it is drawn turned over
+            if (eye - self._geoms[plane].pos) @ self._geoms[plane].mat[:, 2] < 1e-3:
+                scissors[:, plane] = anywhere
+        needed = scissors[..., 2].any(0)
+        if self._mirror is not None:
+            needed[self._mirror] = True  # or else the next reflective geom would be the mirror
+
+        # A list's number tells its geom, except that all boxes share one. Those come in a known
+        # order: first a mirror, then the other solid geoms, and then any that are see-through.
+        owners = {}
+        for number, (geom, kind) in enumerate(zip(self._geoms, self._types.tolist(), strict=True)):
+            if not needed[number]:
+                geom.type = _GEOM.mjGEOM_NONE
+            elif kind == MESH:
+                geom.dataid = _FIRST_LIST + number
+                owners[context.baseMesh + geom.dataid] = number
+            elif kind == PLANE and number != self._mirror:
+                owners[context.basePlane + geom.dataid + 1] = number
+        solid = [box for box in self._boxes if needed[box]]
+        is_box = self._mirror is not None and self._types[self._mirror] == BOX
+        boxes = [deque([self._mirror] * int(is_box) + solid), deque(solid)]
+
+        def draw(number: int, call_list: list_calls.Caller) -> None:
+            mirrored, geom = int(GL.glIsEnabled(GL.GL_STENCIL_TEST)), owners.get(number)
+            if number == context.baseBuiltin + _BOX_LIST and boxes[mirrored]:
+                geom = boxes[mirrored].popleft()
+            scissor = anywhere if geom is None else scissors[mirrored, geom].tolist()
+            if not scissor[2]:
+                return
+            GL.glEnable(GL.GL_SCISSOR_TEST)
+            GL.glScissor(*scissor)
+            if geom is None or self._types[geom] != MESH:
+                call_list(number)
+            else:
+                faces, is_cut, _ = passes[mirrored]
+                kinds = faces[first_face[geom] : first_face[geom + 1]]
+                mesh = int(self._model.geom_dataid[self._ids[geom]])
+                self._meshes.draw(mesh, kinds, is_cut[geom], call_list)
+
+        try:
+            with list_calls.redirected(draw):
+                yield
+        finally:
+            GL.glDisable(GL.GL_SCISSOR_TEST)
+        if boxes[False]:
+            raise gl.RenderError("MuJoCo did not draw its geoms as expected.")
+
+
+def _scissors(columns: np.ndarray) -> np.ndarray:
+    """Returns the rectangle (left, bottom, width, height) around each geom's `Visible.columns`."""
+    left, right, used = columns[..., 0].min(1), columns[..., 1].max(1), columns[..., 1] > 0
+    bottom, top = BAND * used.argmax(1), BAND * (used.shape[1] - used[:, ::-1].argmax(1))
+    return np.stack([left, bottom, (right - left).clip(0), top - bottom], 1)
 
 
 def can_cull(model: mujoco.MjModel, context: mujoco.MjrContext) -> bool:
@@ -191,26 +273,15 @@ def can_cull(model: mujoco.MjModel, context: mujoco.MjrContext) -> bool:
 
     mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
     places = [GL.glGetMultisamplefv(GL.GL_SAMPLE_POSITION, n) for n in range(context.offSamples)]
-    endless = (model.geom_type == _PLANE) & ~model.geom_size[:, :2].all(1)
-    return np.array_equal(places, SAMPLES) and not (model.light_castshadow.any() or endless.any())
-
-
-def _triangles(model: mujoco.MjModel, geom: int) -> tuple[np.ndarray, np.ndarray]:
-    kind, size = model.geom_type[geom], model.geom_size[geom]
-    if kind == _MESH:
-        mesh = model.geom_dataid[geom]
-        vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
-        return vertices, model.mesh_face[model.mesh_faceadr[mesh] :][: model.mesh_facenum[mesh]]
-    if kind == _PLANE:
-        return _CUBE * [*size[:2], 0], _CUBE_FACES[:2]
-    if kind == _BOX:
-        return _CUBE * size, _CUBE_FACES
-    # A round shape is always drawn and hides nothing, so it gets a bounding box and an empty face.
-    return _CUBE * model.geom_rbound[geom], np.zeros((1, 3), int)
+    endless = (model.geom_type == PLANE) & ~model.geom_size[:, :2].all(1)
+    is_exact = np.array_equal(places, SAMPLES) and not (
+        model.light_castshadow.any() or endless.any()
+    )
+    return is_exact and list_calls.can_redirect()
 
 
 def _reflects(geom: Any) -> bool:
-    return geom.reflectance > 0 and geom.type in (_BOX, _PLANE) and geom.rgba[3] >= _OPAQUE
+    return geom.reflectance > 0 and geom.type in (BOX, PLANE) and geom.rgba[3] >= _OPAQUE
 
 
 def _poses(positions: np.ndarray, rotations: np.ndarray) -> np.ndarray:

@@ -70,12 +70,12 @@ class Renderer:
         gl.make_current()
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
         if not self._culls:
-            return upright(self._draw())
+            mujoco.mjr_render(self._viewport, self._geoms, self._context)
+            return upright(self._read())
         self._culler = self._culler or Culler(model, self._geoms, self._context, self._size)
-        return upright(self._culler.draw(self._data, self._camera.fixedcamid, self._draw))
+        return upright(self._culler.draw(self._data, self._camera.fixedcamid, self._read))
 
-    def _draw(self) -> np.ndarray:
-        mujoco.mjr_render(self._viewport, self._geoms, self._context)
+    def _read(self) -> np.ndarray:
         frame = np.empty((self._size, self._size, 3), np.uint8)
         mujoco.mjr_readPixels(frame, None, self._viewport, self._context)
         gl.check()

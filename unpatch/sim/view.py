@@ -26,6 +26,8 @@ class View:
 
     def resized(self, frames: list[np.ndarray]) -> np.ndarray:
         """Resizes one frame per camera, and stacks them as uint8 (camera, size, size, 3)."""
+        if all(frame.shape[:2] == (self.image_size,) * 2 for frame in frames):
+            return np.stack(frames)
         size = (self.image_size, self.image_size)
         pictures = (
             Image.fromarray(frame).resize(size, Image.Resampling.BILINEAR) for frame in frames
@@ -35,4 +37,5 @@ class View:
 
 def upright(frame: np.ndarray) -> np.ndarray:
     """Turns a frame as LIBERO returns it by 180°. This is the only place that does."""
-    return np.ascontiguousarray(frame[::-1, ::-1])
+    # NumPy copies one channel at a time several times faster than whole pixels.
+    return np.dstack([channel[::-1, ::-1] for channel in np.moveaxis(frame, 2, 0)])

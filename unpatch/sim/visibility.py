@@ -4,8 +4,13 @@ Points are homogeneous, (x·w, y·w, w) for pixel (x, y) at depth w, so nothing 
 Nearness is 1/w, which is linear across a triangle on the screen. A pixel's four samples are at four
 heights, so the frame is scanned in lines a quarter of a pixel apart.
 
-A triangle *claims* each sample at which nothing is yet known to hide it. After the scan, it counts
-as visible if one of its claims is still at least as near as all that is opaque there.
+Clusters of triangles are taken nearest first, and skipped if their box is hidden. A rough test of a
+whole cluster at once then drops most triangles, and the rest are scanned. A triangle *claims* each
+stretch of a line in which nothing is yet known to hide it. After the scan, it counts as visible if
+it is still at least as near as all that is opaque somewhere in one of its claims.
+
+A triangle hides only samples that are clearly inside it. One on an edge is a *seam*: it is surely
+covered once the triangle across that edge is found too, since OpenGL leaves no gap between the two.
 """
 
 import math
@@ -13,27 +18,35 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from numpy import float32, int32, uint64
+
+from unpatch.sim.clusters import CLUSTER_SIZE, Clusters
 
 SAMPLES = ((0.375, 0.125), (0.875, 0.375), (0.125, 0.625), (0.625, 0.875))  # within a pixel
 _ACROSS = np.array(SAMPLES)[:, 0].copy()
 # These allow for rounding: GL moves corners by up to 1/512 pixel, and works in float32.
-PIXEL_MARGIN, DEPTH_MARGIN = 0.008, 1e-4
+PIXEL_MARGIN, DEPTH_MARGIN, BOX_MARGIN = 0.008, 1e-4, 0.25
+_FLOAT32_ERROR = 5e-7  # of a projected coordinate, relative to the sum of its terms' sizes
 SETTLED = 2.0**100  # the nearness of a sample that needs no drawing
+# What is known of a face that may show. A thin one faces away, or nearly, until GL has rounded its
+# corners. An unchecked one may be thin, and may also cross a clipping plane.
+ORDINARY, THIN, UNCHECKED = 1, 2, 3
+BAND = 16  # rows of pixels
+CLAIM = np.dtype(
+    [(name, int32) for name in ("face", "kind", "geom", "line", "first", "count")]
+    + [(name, float32) for name in ("nearness", "slope")]  # the nearest that the face can be
+)
+SEAM = np.dtype([("edge", float), ("sample", int32), ("nearness", float32)])
+SEAMS_KEPT = 2**13  # a seam that is forgotten only hides less
 
 # Nothing here allocates, and counting references to the arrays would be most of the work.
 _OPTIONS: Any = {"error_model": "numpy", "_nrt": False, "fastmath": {"nnan", "nsz", "contract"}}
-compiled, inlined = numba.njit(cache=True, **_OPTIONS), numba.njit(forceinline=True, **_OPTIONS)
+_PRIVATE: Any = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # these compile sooner
+compiled = numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)
+called = numba.njit(**_PRIVATE, **_OPTIONS)
+inlined = numba.njit(forceinline=True, **_PRIVATE, **_OPTIONS)
 type Four = tuple[float, float, float, float]
-
-
-class Shapes(NamedTuple):
-    """The triangles of all geoms. Each geom has one range of the vertices and one of the faces."""
-
-    vertices: np.ndarray
-    faces: np.ndarray
-    first_vertex: np.ndarray
-    first_face: np.ndarray
-    is_opaque: np.ndarray
+type Point = tuple[Any, Any, Any]
 
 
 class Screen(NamedTuple):
@@ -42,90 +55,216 @@ class Screen(NamedTuple):
     near: float
     far: float
     nearness: np.ndarray  # (line, column): something opaque is surely at least this near
-    points: np.ndarray  # (vertex, 5): x·w, y·w, w, x, y
-    likely: np.ndarray  # the faces of one geom that may show
-    claims: np.ndarray  # (claim, 3): a face, and the line and column at which it may show
-    claim_nearness: np.ndarray  # (claim,): the nearest that the face can be there
+    likely: np.ndarray  # which faces of one cluster may show
+    claims: np.ndarray  # of the type `CLAIM`
+    seams: np.ndarray  # a hash table of the type `SEAM`
+
+
+class Visible(NamedTuple):
+    """What has to be drawn."""
+
+    faces: np.ndarray  # the kind of each face that may show, such as `ORDINARY`, and else 0
+    is_cut: np.ndarray  # whether a clipping plane may cross each geom
+    columns: np.ndarray  # (geom, band, 2): where a geom may begin and end in each `BAND`
+
+
+@compiled
+def bound_clusters(
+    clusters: Clusters, chosen: np.ndarray, matrices: np.ndarray, size: int,
+    windows: np.ndarray, nearness: np.ndarray,
+) -> None:  # fmt: skip
+    """Finds the window of each `chosen` cluster, and the nearest that the cluster can be.
+
+    `matrices` project each geom to the screen. A window is (left, right, bottom, top) in whole
+    pixels. It and the nearness are left as they are if the cluster is out of view.
+    """
+    for at in range(len(chosen)):
+        m, box = matrices[clusters.geoms[chosen[at]]], clusters.boxes[chosen[at]]
+        seen = _most(m, box, 0, 0.0, 1.0) > 0
+        for row in range(2):
+            seen = seen and _most(m, box, row, 1.0, 1.0) > 0
+            seen = seen and _most(m, box, row, -1.0, size + 1.0) > 0
+        if not seen:
+            continue
+        depth = -_most(m, box, 0, 0.0, -1.0)
+        nearness[at] = 1 / depth if depth > 1e-9 else SETTLED / 2
+        centre = _projected(m, box[0], box[1], box[2])
+        for row in range(2):
+            low, high = 0.0, float(size)
+            if depth > 1e-9:
+                middle = centre[row] / centre[2]
+                reach = _most(m, box, row, 1.0, -middle) / depth + BOX_MARGIN
+                low, high = max(low, middle - reach), min(high, middle + reach + 1)
+            windows[at, 2 * row], windows[at, 2 * row + 1] = min(low, size), max(high, 0.0)
+
+
+@compiled
+def cover(windows: np.ndarray, pixels: np.ndarray) -> None:
+    """Sets `pixels` inside each of the `windows`."""
+    for at in range(len(windows)):
+        for row in range(windows[at, 2], windows[at, 3]):
+            for column in range(uint64(windows[at, 0]), uint64(windows[at, 1])):
+                pixels[uint64(row), column] = True
 
 
 @compiled
 def mark_visible(
-    shapes: Shapes, matrices: np.ndarray, in_view: np.ndarray, window: Four,
-    mirrored: bool, screen: Screen, visible: np.ndarray,
+    clusters: Clusters, order: np.ndarray, windows: np.ndarray, nearness: np.ndarray,
+    hides: np.ndarray, matrices: np.ndarray, mirrored: bool, screen: Screen, visible: Visible,
 ) -> None:  # fmt: skip
-    """Sets `visible` for each face of the geoms `in_view` that may show inside `window`.
+    """Adds to `visible` what may show of the clusters in `order`, as `bound_clusters` found them.
 
-    `matrices` project each geom to the screen, and `window` is (left, right, bottom, top). If the
-    scene is `mirrored`, no face is taken to hide another.
+    `hides` says which clusters are opaque. A `mirrored` scene shows its faces' other sides.
     """
-    faces, points, claims, claimed = shapes.faces, screen.points, screen.claims, 0
-    second, third = (2, 1) if mirrored else (1, 2)
-    for geom in in_view:
-        _project(shapes, geom, matrices[geom], points)
+    claimed, turn = 0, -1 if mirrored else 1
+    for seam in screen.seams:
+        seam.sample = -1
+    for cluster in order:
+        window, geom = windows[cluster], clusters.geoms[cluster]
+        if _is_hidden(screen.nearness, window, nearness[cluster] * (1 + 10 * DEPTH_MARGIN)):
+            continue
+        m, corners, faces = matrices[geom], clusters.corners[cluster], clusters.faces[cluster]
+        room = len(screen.claims) - claimed
+        if clusters.is_round[geom] or room < CLUSTER_SIZE * len(screen.nearness):
+            for face in faces:
+                visible.faces[face] = UNCHECKED
+            for row in range(window[2], window[3]):
+                _widen(visible, geom, row, window[0], window[1])
+            continue
+        _sift(m, clusters.boxes[cluster], corners, screen.near, turn, screen.likely)
         count = 0
-        for face in range(shapes.first_face[geom], shapes.first_face[geom + 1]):
-            a, b, c = faces[face, 0], faces[face, second], faces[face, third]
-            screen.likely[count] = face  # without a branch, which would mostly be guessed wrong
-            count += _may_show(points, a, b, c, _bounds(points, a, b, c, screen.near, window))
-        hides = shapes.is_opaque[geom] and not mirrored
-        for face in screen.likely[:count]:
-            a, b, c = faces[face, 0], faces[face, second], faces[face, third]
-            bounds = _bounds(points, a, b, c, screen.near, window)
-            claimed = _scan(screen, face, a, b, c, bounds, hides, claimed, visible)
-    for at in range(claimed):
-        nearest = screen.nearness[claims[at, 1], claims[at, 2]]
-        visible[claims[at, 0]] |= screen.claim_nearness[at] >= nearest
-
-
-@compiled
-def _project(shapes: Shapes, geom: int, m: np.ndarray, points: np.ndarray) -> None:
-    for at in range(shapes.first_vertex[geom], shapes.first_vertex[geom + 1]):
-        x, y, z = shapes.vertices[at, 0], shapes.vertices[at, 1], shapes.vertices[at, 2]
-        for row in range(3):
-            points[at, row] = m[row, 0] * x + m[row, 1] * y + m[row, 2] * z + m[row, 3]
-        nearness = 1 / max(points[at, 2], 1e-30)
-        points[at, 3], points[at, 4] = points[at, 0] * nearness, points[at, 1] * nearness
+        for lane in range(clusters.counts[cluster]):
+            is_likely, screen.likely[count] = screen.likely[lane], lane
+            count += is_likely  # without a branch, which would mostly be guessed wrong
+        for lane in screen.likely[:count]:
+            a, b, c = _corners(m, corners, uint64(lane))
+            b, c = (c, b) if mirrored else (b, c)
+            claimed = _scan(screen, faces[lane], geom, a, b, c, window, hides[cluster], claimed)
+    for claim in screen.claims[:claimed]:
+        line, first, last = screen.nearness[claim.line, claim.first :], claim.count, int32(-1)
+        for step in range(uint64(claim.count)):
+            shows = claim.nearness + claim.slope * float32(int32(step)) >= line[step]
+            first = min(first, int32(step) if shows else claim.count)
+            last = max(last, int32(step) if shows else int32(-1))
+        if last >= 0:
+            visible.faces[claim.face] = claim.kind
+            _widen(
+                visible, claim.geom, claim.line >> 2, claim.first + first, claim.first + last + 1
+            )
 
 
 @inlined
-def _bounds(p: np.ndarray, a: int, b: int, c: int, near: float, window: Four) -> Four:
-    """Returns a triangle's bounding rectangle, which is empty if it is behind the camera."""
-    left, right, bottom, top = window
-    if max(p[a, 2], p[b, 2], p[c, 2]) < 0.99 * near:
-        return right, left, top, bottom
-    if min(p[a, 2], p[b, 2], p[c, 2]) <= 0:
-        return window
+def _widen(visible: Visible, geom: int, row: int, left: int, right: int) -> None:
+    columns = visible.columns[uint64(geom), uint64(row) // uint64(BAND)]
+    columns[0], columns[1] = min(columns[0], left), max(columns[1], right)
+
+
+@inlined
+def _most(m: np.ndarray, box: np.ndarray, row: int, of_row: float, of_depth: float) -> float:
+    """Returns the greatest value in a box of a weighted sum of one coordinate and the depth."""
+    most = of_row * m[row, 3] + of_depth * m[2, 3]
+    for axis in range(3):
+        factor = of_row * m[row, axis] + of_depth * m[2, axis]
+        most += factor * box[axis] + abs(factor) * box[3 + axis]
+    return most
+
+
+@inlined
+def _is_hidden(nearness: np.ndarray, window: np.ndarray, nearest: float) -> bool:
+    for line in range(4 * window[2], 4 * window[3]):
+        shows = False
+        for column in range(uint64(window[0]), uint64(window[1])):
+            shows |= nearness[uint64(line), column] <= float32(nearest)
+        if shows:
+            return False
+    return True
+
+
+@inlined
+def _projected(m: Any, x: float, y: float, z: float) -> Point:
     return (
-        max(left, min(p[a, 3], p[b, 3], p[c, 3]) - PIXEL_MARGIN),
-        min(right, max(p[a, 3], p[b, 3], p[c, 3]) + PIXEL_MARGIN),
-        max(bottom, min(p[a, 4], p[b, 4], p[c, 4]) - PIXEL_MARGIN),
-        min(top, max(p[a, 4], p[b, 4], p[c, 4]) + PIXEL_MARGIN),
+        m[0][0] * x + m[0][1] * y + m[0][2] * z + m[0][3],
+        m[1][0] * x + m[1][1] * y + m[1][2] * z + m[1][3],
+        m[2][0] * x + m[2][1] * y + m[2][2] * z + m[2][3],
     )
 
 
 @inlined
-def _edge(p: np.ndarray, a: int, b: int) -> Four:
+def _corners(m: Any, corners: np.ndarray, lane: int) -> tuple[Point, Point, Point]:
+    return (
+        _projected(m, corners[0, lane], corners[1, lane], corners[2, lane]),
+        _projected(m, corners[3, lane], corners[4, lane], corners[5, lane]),
+        _projected(m, corners[6, lane], corners[7, lane], corners[8, lane]),
+    )
+
+
+@inlined
+def _rounded(row: np.ndarray) -> tuple[Any, Any, Any, Any]:
+    return float32(row[0]), float32(row[1]), float32(row[2]), float32(row[3])
+
+
+@called
+def _sift(
+    m: np.ndarray, box: np.ndarray, corners: np.ndarray, near: float, turn: int, likely: np.ndarray
+) -> None:
+    """Rules out the faces of a cluster that face away or fall between the samples, as most do.
+
+    The loop has no branches and works in float32, so that it takes several faces at a time.
+    """
+    lateral, axial = abs(m[0, 3]) + abs(m[1, 3]), abs(m[2, 3])
+    for axis in range(3):
+        lateral += (abs(m[0, axis]) + abs(m[1, axis])) * (abs(box[axis]) + box[3 + axis])
+        axial += abs(m[2, axis]) * (abs(box[axis]) + box[3 + axis])
+    lateral_error, axial_error = float32(_FLOAT32_ERROR * lateral), float32(_FLOAT32_ERROR * axial)
+    rows, close = (_rounded(m[0]), _rounded(m[1]), _rounded(m[2])), float32(near / 2)
+    zero, one, sign = float32(0), float32(1), float32(turn)
+    for lane in range(uint64(len(likely))):
+        a, b, c = _corners(rows, corners, lane)
+        an, bn, cn = one / max(a[2], close), one / max(b[2], close), one / max(c[2], close)
+        ax, ay, bx, by, cx, cy = a[0] * an, a[1] * an, b[0] * bn, b[1] * bn, c[0] * cn, c[1] * cn
+        left, right = min(ax, bx, cx), max(ax, bx, cx)
+        bottom, top = min(ay, by, cy), max(ay, by, cy)
+        error = lateral_error + axial_error * max(-left, right, -bottom, top)
+        margin = float32(PIXEL_MARGIN) + error * max(an, bn, cn)
+        left, right, bottom, top = left - margin, right + margin, bottom - margin, top + margin
+        # These are the edges from a to b and from c to a. The third follows from them.
+        ux, uy, vx, vy = sign * (bx - ax), sign * (by - ay), sign * (ax - cx), sign * (ay - cy)
+        area = sign * (uy * vx - ux * vy)
+        flipped = min(area, zero)
+        u_least = flipped - margin * (abs(ux) + abs(uy))
+        v_least = flipped - margin * (abs(vx) + abs(vy))
+        w_least = flipped - margin * (abs(ux + vx) + abs(uy + vy))
+        found = False
+        for across, up in SAMPLES:
+            x = np.ceil(left - float32(across)) + float32(across)
+            y = np.ceil(bottom - float32(up)) + float32(up)
+            u, v = ux * (y - ay) - uy * (x - ax), vx * (y - ay) - vy * (x - ax)
+            inside = (u >= u_least) & (v >= v_least) & (area - u - v >= w_least)
+            found |= (x <= right) & (y <= top) & (inside | (x + one <= right) | (y + one <= top))
+        found &= area >= float32(-2) * margin * (right - left + top - bottom)
+        likely[lane] = (found | (min(a[2], b[2], c[2]) <= close)) & (max(a[2], b[2], c[2]) > close)
+
+
+@inlined
+def _bounds(a: Point, b: Point, c: Point, window: np.ndarray) -> Four:
+    """Returns the part of a triangle's bounding rectangle that is inside `window`."""
+    left, right, bottom, top = 1.0 * window[0], 1.0 * window[1], 1.0 * window[2], 1.0 * window[3]
+    if min(a[2], b[2], c[2]) <= 1e-30:
+        return left, right, bottom, top
+    an, bn, cn = 1 / a[2], 1 / b[2], 1 / c[2]
+    return (
+        max(left, min(a[0] * an, b[0] * bn, c[0] * cn) - PIXEL_MARGIN),
+        min(right, max(a[0] * an, b[0] * bn, c[0] * cn) + PIXEL_MARGIN),
+        max(bottom, min(a[1] * an, b[1] * bn, c[1] * cn, top + 1) - PIXEL_MARGIN),
+        min(top, max(a[1] * an, b[1] * bn, c[1] * cn, bottom - 1) + PIXEL_MARGIN),
+    )
+
+
+@inlined
+def _edge(a: Point, b: Point) -> Four:
     """Returns the coefficients of the line through two points, and its rounding margin."""
-    x = p[a, 1] * p[b, 2] - p[a, 2] * p[b, 1]
-    y = p[a, 2] * p[b, 0] - p[a, 0] * p[b, 2]
-    return x, y, p[a, 0] * p[b, 1] - p[a, 1] * p[b, 0], PIXEL_MARGIN * (abs(x) + abs(y))
-
-
-@inlined
-def _facing(p: np.ndarray, a: int, b: int, c: int) -> tuple[float, float]:
-    """Returns a value that is positive if the triangle faces the camera, and its margin."""
-    e, f, g = _edge(p, b, c), _edge(p, c, a), _edge(p, a, b)
-    margin = max(e[3] * abs(p[a, 2]), f[3] * abs(p[b, 2]), g[3] * abs(p[c, 2]))
-    return e[0] * p[a, 0] + e[1] * p[a, 1] + e[2] * p[a, 2], margin
-
-
-@inlined
-def _may_show(p: np.ndarray, a: int, b: int, c: int, bounds: Four) -> bool:
-    """Rules out a triangle that faces away or falls between the samples, as most do."""
-    (left, right, bottom, top), (volume, margin), found = bounds, _facing(p, a, b, c), False
-    for x, y in SAMPLES:
-        found |= (np.ceil(left - x) <= right - x) & (np.ceil(bottom - y) <= top - y)
-    return found & (volume >= -margin)
+    x, y = a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2]
+    return x, y, a[0] * b[1] - a[1] * b[0], PIXEL_MARGIN * (abs(x) + abs(y))
 
 
 @inlined
@@ -139,45 +278,98 @@ def _limits(edge: Four, reach: float) -> Four:
 
 
 @inlined
-def _scan(
-    screen: Screen, face: int, a: int, b: int, c: int,
-    bounds: Four, hides: bool, claimed: int, visible: np.ndarray,
-) -> int:  # fmt: skip
-    """Claims the samples at which nothing is yet known to hide the face. Returns the new count."""
-    p, nearness, claims, (left, right, bottom, top) = (
-        screen.points,
-        screen.nearness,
-        screen.claims,
-        bounds,
+def _stretch(limits: tuple[Four, Four, Four], y: float) -> tuple[float, float]:
+    """Returns the least and the greatest x that three edges allow at a height."""
+    u, v, w = limits
+    return (
+        max(u[0] * y + u[1], v[0] * y + v[1], w[0] * y + w[1]),
+        min(u[2] * y + u[3], v[2] * y + v[3], w[2] * y + w[3]),
     )
-    e, f, g = _edge(p, b, c), _edge(p, c, a), _edge(p, a, b)
-    volume, margin = _facing(p, a, b, c)
+
+
+@inlined
+def _side(a: Point, b: Point, x: float, y: float) -> tuple[int, float]:
+    """Returns 1 if a point is not clearly inside an edge, and then a number that names the edge.
+
+    The same edge in the other direction gets the negative of that number.
+    """
+    x_factor, y_factor, constant, off = _edge(a, b)
+    if x_factor * x + y_factor * y + constant > off:
+        return 0, 0.0
+    start, end = a[0] + math.pi * a[1] + 1e3 * a[2], b[0] + math.pi * b[1] + 1e3 * b[2]
+    return 1, (start - end) * (start + end)
+
+
+@inlined
+def _close_seam(
+    screen: Screen, a: Point, b: Point, c: Point, line: int, column: int, nearness: float
+) -> None:
+    """Notes a sample on one edge of a face. If the face across did so too, it is covered."""
+    x, y = column + _ACROSS[line & 3], (line + 0.5) / 4
+    e, f, g = _side(b, c, x, y), _side(c, a, x, y), _side(a, b, x, y)
+    edge, sample = e[1] + f[1] + g[1], line * screen.nearness.shape[1] + column
+    if e[0] + f[0] + g[0] != 1 or edge == 0:
+        return
+    seam = screen.seams[(sample + 37 * line) % SEAMS_KEPT]
+    if seam.sample == sample and seam.edge == -edge:
+        covered = min(nearness, seam.nearness)
+        screen.nearness[line, column] = max(screen.nearness[line, column], covered)
+    else:
+        seam.edge, seam.sample, seam.nearness = edge, sample, nearness
+
+
+@inlined
+def _scan(
+    screen: Screen, face: int, geom: int, a: Point, b: Point, c: Point,
+    window: np.ndarray, hides: bool, claimed: int,
+) -> int:  # fmt: skip
+    """Claims the stretches in which nothing is yet known to hide a face. Returns the new count."""
+    left, right, bottom, top = _bounds(a, b, c, window)
+    e, f, g = _edge(b, c), _edge(c, a), _edge(a, b)
+    volume = e[0] * a[0] + e[1] * a[1] + e[2] * a[2]  # positive if the face is to the camera
+    margin = max(e[3] * abs(a[2]), f[3] * abs(b[2]), g[3] * abs(c[2]))
+    if volume < -margin or left > right:
+        return claimed
     is_sliver = volume <= margin  # rounding may turn it over, and give it any depth
+    kind = ORDINARY
+    if volume <= margin / 16:
+        is_inside = min(a[2], b[2], c[2]) > 1.01 * screen.near
+        for x, y, w in (a, b, c):
+            is_inside &= (min(x, y) > w) & (max(x, y) < (screen.nearness.shape[1] - 1) * w)
+        kind = THIN if is_inside & hides else UNCHECKED  # what hides is not cut by a mirror
     scale, reach = (0.0, 2.0) if is_sliver else (1 / volume, 1.0)
     dx, dy = (e[0] + f[0] + g[0]) * scale, (e[1] + f[1] + g[1]) * scale
     base = SETTLED / 2 if is_sliver else (e[2] + f[2] + g[2]) * scale
-    slack = PIXEL_MARGIN * (abs(dx) + abs(dy))
-    nearest, farthest = 0.99 / screen.near - slack, 1.01 / screen.far + slack
-    u, v, w = _limits(e, reach), _limits(f, reach), _limits(g, reach)
+    slack, more = PIXEL_MARGIN * (abs(dx) + abs(dy)), 1 + DEPTH_MARGIN
+    nearest = float32(0.99 / screen.near - 2 * slack if hides else 0.0)
+    farthest, slope, steeper = float32(1.01 / screen.far), float32(dx), float32(dx * more)
+    outer = _limits(e, reach), _limits(f, reach), _limits(g, reach)
+    inner = _limits(e, -1.0), _limits(f, -1.0), _limits(g, -1.0)
 
     for line in range(math.ceil(4 * bottom - 0.5), math.floor(4 * top - 0.5) + 1):
         across, y = _ACROSS[line & 3], (line + 0.5) / 4
-        first = max(max(left, u[0] * y + u[1]), max(v[0] * y + v[1], w[0] * y + w[1]))
-        last = min(min(right, u[2] * y + u[3]), min(v[2] * y + v[3], w[2] * y + w[3]))
-        first, last = np.ceil(first - across), last - across
+        low, high = _stretch(outer, y)
+        first, last = np.ceil(max(left, low) - across), min(right, high) - across
         if first > last:
             continue
-        if claimed + last - first + 2 > len(claims):
-            visible[face] = True
-            break
-        for column in range(int(first), int(last) + 1):
-            x, before = column + across, nearness[line, column]
-            at = base + dx * x + dy * y
-            most = (at + slack) * (1 + DEPTH_MARGIN)
-            claims[claimed, 0], claims[claimed, 1], claims[claimed, 2] = face, line, column
-            screen.claim_nearness[claimed] = most
-            claimed += most >= before
-            sure = hides & (farthest < at) & (at < nearest) & (e[0] * x + e[1] * y + e[2] > e[3])
-            sure &= (f[0] * x + f[1] * y + f[2] > f[3]) & (g[0] * x + g[1] * y + g[2] > g[3])
-            nearness[line, column] = max(before, at - slack if sure else 0.0)
+        x, count, (low, high) = first + across, int(last - first) + 1, _stretch(inner, y)
+        at = base + dx * x + dy * y
+        least, most = float32(at - slack), float32((at + slack) * more)
+        sure_from, sure_to = float32(max(low - x, -1.0)), float32(min(high - x, 1e9))
+        samples, shows = screen.nearness[uint64(line)], False
+        for step in range(uint64(count)):
+            column, along = uint64(first) + step, float32(int32(step))
+            before, here = samples[column], least + slope * along
+            shows |= most + steeper * along >= before
+            sure = (sure_from < along) & (along < sure_to) & (farthest < here) & (here < nearest)
+            samples[column] = max(before, here if sure else float32(0))
+        claim = screen.claims[uint64(claimed)]
+        claim.face, claim.geom, claim.line, claim.first = face, geom, line, first
+        claim.kind, claim.count, claim.nearness, claim.slope = kind, count, most, steeper
+        claimed += shows
+        if shows & hides & ((sure_from >= 0) | (sure_to <= count - 1)):
+            for step in (0, count - 1):
+                here = least + slope * float32(step)
+                if farthest < here < nearest:
+                    _close_seam(screen, a, b, c, line, int(first) + step, here)
     return claimed
