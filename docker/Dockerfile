@@ -21,7 +21,10 @@ WORKDIR /opt/source
 COPY pyproject.toml constraints.txt README.md ./
 COPY unpatch unpatch
 COPY configs configs
-RUN pip install --no-cache-dir -c constraints.txt '.[kuberay]' \
+# pip compiles what it installs, but the base image comes without the standard library's bytecode,
+# and the user cannot write it. Every process would compile its share anew.
+RUN pip install --no-cache-dir --compile -c constraints.txt '.[kuberay]' \
+ && python -m compileall -q -j 0 -x '/(site-packages|test|tests)/' /usr/local/lib/python3.14 \
  && useradd --uid 1000 --user-group --create-home unpatch \
  && install -d -o 1000 -g 1000 /runs /home/unpatch/.cache
 
