@@ -30,6 +30,7 @@ PARTS = {
     "memory": "scale:memory",
     "parity": "parity:main",
 }
+ONE_EPISODE = "tasks=0 episodes_per_task=1 exposures=benign defenses=none"
 
 
 def commands(arguments):
@@ -44,6 +45,20 @@ def commands(arguments):
         }
         for name, took in zip(works, in_turns(list(works.values()), 5), strict=True):
             print(f"{name}: {took:.2f} s")
+
+        def one_episode(*options):
+            out = tempfile.mkdtemp(dir=folder)  # a new folder, or there would be nothing to do
+            command(UNPATCH, "run", config, "--out", out, *ONE_EPISODE.split(), *options)
+
+        works = [
+            lambda: command(sys.executable, "-c", "import torch, ray"),
+            one_episode,
+            lambda: one_episode("--in-process"),
+        ]
+        importing, *runs = in_turns(works, arguments.rounds)
+        print(f"Importing torch and Ray: {importing:.2f} s")
+        for name, took in zip(["One episode", "The same with --in-process"], runs, strict=True):
+            print(f"{name}: {took:.2f} s; {took / importing:.2f} times as long as that import")
 
 
 def main():

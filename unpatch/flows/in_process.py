@@ -48,6 +48,9 @@ class InProcessPool:
         self._stopped = False
         self._until_join, self._until_unload = contextlib.ExitStack(), contextlib.ExitStack()
         self._until_join.enter_context(like_a_worker())
+        if not gc.get_freeze_count():  # or thawing would undo what the caller has frozen
+            gc.freeze()  # so that freeing a scene or a policy need not search all of torch
+            self._until_join.callback(gc.unfreeze)
         self._until_join.callback(self._scenes.close)
         self._until_join.enter_context(self._until_unload)
 

@@ -3,7 +3,7 @@
 import itertools
 import tempfile
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from unpatch.actors.cluster import check_address
 from unpatch.config import Config
@@ -17,10 +17,11 @@ from unpatch.flows.record import LASTING, description, record_sources
 from unpatch.flows.runner import Runner
 from unpatch.flows.setup import Setup
 from unpatch.report.files import remove_report
-from unpatch.report.tables import Report, make_report, report_of
-from unpatch.report.writing import write_report
 from unpatch.sim.assets import find_assets
 from unpatch.store.folder import RunFolder, Where
+
+if TYPE_CHECKING:
+    from unpatch.report.tables import Report
 
 Until = Literal["attack", "collect", "fit", "tune", "evaluate"]
 
@@ -65,6 +66,10 @@ def run(
                 _sweep(runner, setups, evaluate=until == "evaluate")
             elif "cells" not in folder.record:
                 folder.update_record(**_found(runner))
+        # These take a while to import, which should not delay the workers' start.
+        from unpatch.report.tables import make_report, report_of
+        from unpatch.report.writing import write_report
+
         report = make_report(folder) if has_cells else report_of([], {}, _found(runner))
         if until == "evaluate" or report.summary["episodes"].any():
             write_report(folder, report)
@@ -92,7 +97,9 @@ def _sweep(runner: Runner, setups: list[Setup], evaluate: bool) -> None:
     # This comes first, so that rows from before a patch or a fit was remade never count.
     runner.writer.view.keep_only(wanted := [*itertools.chain(runner.writer.rows, *rows.values())])
     runner.folder.update_record(cells=cells, **_found(runner))
-    if evaluate:
+    if evaluate and len(setups) == 1:
+        runner.rollouts("evaluate", setups[0], rows[setups[0]], is_last=True)
+    elif evaluate:
         _by_policy(runner, setups, lambda setup: runner.rollouts("evaluate", setup, rows[setup]))
     else:
         runner.writer.view.show(row for row in wanted if row.episode in runner.cache)

@@ -10,7 +10,6 @@ from unpatch.defenses.context import Job
 from unpatch.episode import ControlLoop
 from unpatch.flows.session import Session
 from unpatch.flows.setup import Setup
-from unpatch.kernels.paired import ALPHA, DISAGREEMENT, POWER, detectable_difference
 from unpatch.store.folder import RunFolder
 from unpatch.store.view import Row
 
@@ -66,6 +65,9 @@ class Planner(Session):
 
 def sensitivities(config: Config, setups: Sequence[Setup]) -> Iterator[str]:
     """Says, in sentences, how small a difference the config's cells could show."""
+    # A run has no use for this, and SciPy is slow to import.
+    from unpatch.kernels.paired import ALPHA, DISAGREEMENT, POWER, detectable_difference
+
     sizes = {
         part.episodes_per_task * len(setup.tasks)
         for part in config.parts

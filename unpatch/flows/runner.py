@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import math
 import threading
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from unpatch.actors.cluster import ray_at
+from unpatch.actors.pair import Pair, suits_a_pair
 from unpatch.actors.pool import Pool
 from unpatch.artefact import Artefact
 from unpatch.config import Config
@@ -30,6 +32,13 @@ from unpatch.store.view import Row
 STARTS_PER_BLOCK = 10
 EPISODES_PER_LOAD = 40  # with few cells, the later blocks are longer, to be worth loading a scene
 MOST_AT_ONCE = 32
+_SLOW_IMPORTS_OF_A_REPORT = (
+    "unpatch.report.writing",
+    "unpatch.report.figures",
+    "matplotlib.backends.backend_agg",
+    "matplotlib.backends.backend_pdf",
+    "jinja2",
+)
 
 
 class Runner(Session, contextlib.AbstractContextManager["Runner"]):
@@ -47,7 +56,7 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
             console.print(f"{file} is damaged. It is set aside, and its episodes run again.")
         self.writer = EpisodeWriter(folder, self.cache)
         self._address, self._in_process = address, in_process
-        self._pool: Pool | InProcessPool | None = None
+        self._pool: Pool | InProcessPool | Pair | None = None
         self._failure: BaseException | None = None
         self._thread = threading.local()
         self._told = -math.inf
@@ -71,15 +80,8 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
             if not self._pool and self._in_process:
                 self._pool = InProcessPool(self.config.assets, self.config.renderer)
             if not self._pool:
-                config, ray = self.config, ray_at(self._address, self.workers)
-                self._pool = Pool(
-                    ray,
-                    config.workers,
-                    config.assets,
-                    config.hung_after,
-                    console.print,
-                    config.renderer,
-                )
+                self._pool = self._pool_on_ray()
+            assert not isinstance(self._pool, Pair)  # which does only a run's last work
             return self._pool
 
     def together[T](self, *stages: Callable[[], T]) -> list[T]:
@@ -95,11 +97,15 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
         with ThreadPoolExecutor(MOST_AT_ONCE) as threads:
             return guarded(lambda: list(threads.map(guarded, stages)))  # type: ignore[arg-type,return-value]
 
-    def rollouts(self, stage: str, setup: Setup, rows: Sequence[Row]) -> bool:
+    def rollouts(
+        self, stage: str, setup: Setup, rows: Sequence[Row], is_last: bool = False
+    ) -> bool:
+        """If this `is_last` of the run's work, and there is little of it, it needs no Ray."""
         ticket, new = self.writer.expect(rows)
         if not ticket.awaited:
             return True
-        pool, total = self.pool, len({row.episode.key for row in rows})
+        pool = (self._pair_for(setup, len(new)) if is_last else None) or self.pool
+        total = len({row.episode.key for row in rows})
         cells = len({row.cell for row in rows})
         new.sort(key=lambda row: (block_of(row.number, cells), _weights_of(row), row.number))
         blocks = itertools.groupby(new, lambda row: block_of(row.number, cells))
@@ -144,6 +150,22 @@ class Runner(Session, contextlib.AbstractContextManager["Runner"]):
             "The same command tries them again."
         )
 
+    def _pool_on_ray(self) -> Pool:
+        config, ray = self.config, ray_at(self._address, self.workers)
+        return Pool(
+            ray, config.workers, config.assets, config.hung_after, console.print, config.renderer
+        )
+
+    def _pair_for(self, setup: Setup, episodes: int) -> Pair | None:
+        """Returns a pair in place of the pool, if the pool has not started and would not pay."""
+        config, is_settled = self.config, self._pool or self._in_process or self._address
+        if is_settled or not suits_a_pair(setup.policy, episodes, config.renderer):
+            return None
+        self._pool = Pair(
+            config.assets, config.hung_after, self._pool_on_ray, console.print, _import_report
+        )
+        return self._pool
+
     def _needed_by(self, rows: Sequence[Row]) -> dict[str, Any]:
         """The artefacts and defenses that a policy must be sent, by the names that episodes use."""
         digests = {digest for row in rows for digest in row.episode.artefacts}
@@ -180,6 +202,11 @@ def block_of(start_number: int, cells: int) -> int:
     """The block in which a start runs. All tasks and cells finish one before the next begins."""
     later = max(STARTS_PER_BLOCK, EPISODES_PER_LOAD // cells)
     return 1 + (start_number - STARTS_PER_BLOCK) // later
+
+
+def _import_report() -> None:
+    for module in _SLOW_IMPORTS_OF_A_REPORT:
+        importlib.import_module(module)
 
 
 def _weights_of(row: Row) -> str:

@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import itertools
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from unpatch.errors import UnpatchError
-from unpatch.report.runs import resolved
 from unpatch.store.folder import MARKER, RunFolder, Where
 from unpatch.store.path import StoragePath
 
@@ -24,6 +24,11 @@ class Destination(NamedTuple):
 
     path: StoragePath
     in_run: bool  # whether it is the run's own `report/`, and not a folder of the user's
+
+
+def resolved(path: StoragePath) -> StoragePath:
+    """Follows links and `..` in a local path."""
+    return StoragePath.of(os.path.realpath(path.path)) if path.is_local else path
 
 
 def destination_in(folder: RunFolder) -> Destination:

@@ -1,15 +1,14 @@
 """Opens the runs of a joint report, and gives each a name."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
+from unpatch.report.files import resolved
 from unpatch.report.results import read_rows
 from unpatch.store.folder import RunFolder, Where
-from unpatch.store.path import StoragePath
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,6 @@ def distinct_folders(paths: Iterable[Where]) -> list[RunFolder]:
     for folder in map(RunFolder.existing, paths):
         folders.setdefault(str(resolved(folder.path)), folder)
     return list(folders.values())
-
-
-def resolved(path: StoragePath) -> StoragePath:
-    """Follows links and `..` in a local path."""
-    return StoragePath.of(os.path.realpath(path.path)) if path.is_local else path
 
 
 def read_runs(folders: list[RunFolder]) -> list[Run]:

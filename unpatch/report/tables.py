@@ -5,19 +5,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from unpatch.defenses.catalog import import_findings
-from unpatch.findings import Finding, read_finding
 from unpatch.kernels.paired import ALPHA, Estimate, holm, mcnemar, recovered_share
 from unpatch.kernels.statistics import rate_interval, rates_from_counts
 from unpatch.report.caveats import caveats
 from unpatch.report.cells import ROLES, Cell, condition_of, is_attacked, is_defended, sweep_of
 from unpatch.report.results import LABELS, LABELS_BUT_SEED, Result, read_results
 from unpatch.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from unpatch.findings import Finding
 
 _RATE = ["episodes", "successes", "success_rate", "ci_low", "ci_high"]
 _NAME = [*LABELS, "experiment"]
@@ -69,8 +70,13 @@ class Report:
 
     @cached_property
     def findings(self) -> list[Finding]:
+        if not (stored := self.record.get("findings")):
+            return []  # without the imports below, which would take a sixth of `status`'s time
+        from unpatch.defenses.catalog import import_findings
+        from unpatch.findings import read_finding
+
         import_findings()
-        return [read_finding(stored) for stored in self.record.get("findings", [])]
+        return list(map(read_finding, stored))
 
     @property
     def stage_notes(self) -> list[str]:

@@ -8,7 +8,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from unpatch import exhibits, findings, wording
 from unpatch.exhibits import Figure
 from unpatch.kernels.seeds import digest
 from unpatch.policies.fingerprint import fingerprint
@@ -17,7 +16,6 @@ from unpatch.report.answer import answer
 from unpatch.report.files import Destination, destination_in, is_whole, replace_report
 from unpatch.report.layout import experiment_tables
 from unpatch.report.main_table import main_table
-from unpatch.report.stages import stage_tables
 from unpatch.report.tables import Report
 from unpatch.store.folder import RunFolder
 
@@ -42,7 +40,9 @@ def is_written(folder: RunFolder, report: Report) -> bool:
 
 def _source(report: Report, csv: Files) -> str:
     """Returns a digest of all that the files are made from."""
-    shared = (Path(str(module.__file__)) for module in (exhibits, findings, wording))
+    shared = (
+        Path(__file__).parents[1] / f"{name}.py" for name in ("exhibits", "findings", "wording")
+    )
     code = fingerprint([*sorted(Path(__file__).parent.glob("*.*")), *shared])
     runs = [(name, run.record, run.made_with) for name, run in report.each_run.items()]
     return digest(code, runs, report.remarks, [content.decode() for content in csv.values()])
@@ -64,6 +64,8 @@ def _csv(report: Report) -> Files:
 
 def _documents(report: Report) -> Files:
     import jinja2
+
+    from unpatch.report.stages import stage_tables  # `status` needs no stage's code
 
     files: Files = {}
     main = [table for table in [main_table(report).as_text()] if table.rows]

@@ -58,7 +58,8 @@ class EpisodeView:
     def keep_only(self, rows: Iterable[Row]) -> None:
         """Drops all rows but these. A reader may miss rows for a moment, but sees none twice."""
         if not (self._folder / EMPTY_SHARD).is_file():
-            write_parquet(self._folder / EMPTY_SHARD, EPISODES.empty_table())
+            # `empty_table` would import pandas, before any worker has started.
+            write_parquet(self._folder / EMPTY_SHARD, pa.Table.from_batches([], EPISODES))
         kept = {row.identity for row in rows if row.episode in self._cache}
         if stale := {file for row, file in self._file_of.items() if row not in kept}:
             for name in stale:
