@@ -27,7 +27,7 @@ PARTS = {
     "smolvla-sweep": "sweep:with_smolvla",
     "scale": "scale:driver",
     "streaming": "scale:streaming",
-    "memory": "scale:memory",
+    "memory": "memory:main",
     "parity": "parity:main",
 }
 ONE_EPISODE = "tasks=0 episodes_per_task=1 exposures=benign defenses=none"

@@ -1,7 +1,6 @@
 """The driver at scale, with stand-in episodes, and a simulator's memory over many real ones."""
 
 import contextlib
-import itertools
 import multiprocessing
 import os
 import subprocess
@@ -9,7 +8,6 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -18,16 +16,13 @@ import psutil
 from timing import FOLDER, UNPATCH
 
 import unpatch
-from unpatch.actors.cluster import WORKER_ENVIRONMENT
-from unpatch.actors.schedule import SCENES_KEPT
 from unpatch.config import load_config
 from unpatch.defenses.suppress.collect import sae_rollouts
 from unpatch.defenses.suppress.sae import trained_sae
-from unpatch.episode import Episode, Outcome, Reply
+from unpatch.episode import Outcome
 from unpatch.flows.context import RunContext
 from unpatch.flows.runner import Runner
 from unpatch.flows.setup import resolve
-from unpatch.rollout.scenes import SceneCache
 from unpatch.store.folder import RunFolder
 
 WIDTH = 2048
@@ -149,29 +144,3 @@ def streaming(arguments):
                 training.result()
         size = rollouts * 10 * 104 * WIDTH * 4
         print(f"An SAE on {size / 1e9:.1f} GB: a peak of {peak / 1e9:.1f} GB", flush=True)
-
-
-def memory(arguments):
-    os.environ.update(WORKER_ENVIRONMENT)  # which glibc reads as a process starts
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-        apart.submit(changing_tasks).result()
-
-
-def changing_tasks():
-    """1,000 short episodes with both cameras, changing task every 40."""
-    (setup,) = resolve(load_config({"policy": "cheap_policy:Cheap"}))
-    scenes = SceneCache(SCENES_KEPT)
-    loop, starts = replace(setup.loop, step_limit=5), setup.starts("eval", 40)
-    for number, task in zip(range(1, 26), itertools.cycle(setup.tasks), strict=False):
-        for start in (start for _, start in starts if start.task == task):
-            steps = scenes.rollout(Episode(loop, start), running=())
-            next(steps)
-            try:
-                steps.send(Reply(np.zeros((5, 7), np.float32)))
-            except StopIteration:
-                continue
-        if number % 10 == 5:  # when the same scenes are loaded
-            print(
-                f"After {40 * number} episodes: {psutil.Process().memory_info().rss / 1e9:.2f} GB",
-                flush=True,
-            )

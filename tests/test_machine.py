@@ -72,7 +72,7 @@ def test_macos_is_refused_by_name(monkeypatch):
         ray_at(None, 1)
 
 
-@pytest.mark.parametrize("gigabytes", [16, 30, 64, 200, 2000])
+@pytest.mark.parametrize("gigabytes", [16, 30, 64, 128, 2000])
 @pytest.mark.parametrize("parameters", [1e6, 4.5e8, 2.5e9])
 def test_simulators_and_cpu_policies_fit_in_memory(gigabytes, parameters):
     spec = replace(describe("mini", None), parameters=int(parameters))
@@ -85,7 +85,8 @@ def test_simulators_and_cpu_policies_fit_in_memory(gigabytes, parameters):
 
 
 def test_a_node_without_cores_has_no_simulator():
-    assert room_on(Node("", "", 0, 1, 64e9), describe("mini", None), True) == Room(0, 4)
+    room = room_on(Node("", "", 0, 1, 64e9), describe("mini", None), True)
+    assert room == Room(0, placement.SCENES_KEPT)
 
 
 def test_an_autoscaler_is_asked_for_what_it_may_meet_and_then_for_nothing(monkeypatch):

@@ -8,8 +8,8 @@ from unpatch.actors.schedule import SCENES_KEPT
 from unpatch.policies.spec import PolicySpec
 
 SIMULATORS_PER_CPU_POLICY = 4
-# Nearly all of this is textures. A simulator's figure includes its first scene.
-BYTES_PER_SIMULATOR, BYTES_PER_SCENE = 2e9, 1.7e9
+# These cover a fast simulator's peak with one scene, and its peak for each scene if it keeps more.
+BYTES_PER_SIMULATOR, BYTES_PER_SCENE = 1.3e9, 0.8e9
 BYTES_PER_PARAMETER = 5  # on a CPU: float32, and room to work
 BYTES_BESIDE_A_GPU = 4e9  # of main memory, for CUDA's libraries and a checkpoint that is loading
 LARGE_MODEL = 20_000_000  # parameters

@@ -35,12 +35,12 @@ def _cell(model: mujoco.MjModel, body: int) -> float:
 def _merge_vertices(model: mujoco.MjModel, mesh: int, cell: float) -> None:
     """Moves the vertices in each grid cell to their mean, and drops the faces that collapse."""
     vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
-    grid = np.floor((vertices - vertices.min(0)) / cell).astype(np.int64)
-    _, cluster = np.unique(np.ravel_multi_index(grid.T, grid.max(0) + 1), return_inverse=True)
-    for axis in range(3):
-        vertices[:, axis] = (np.bincount(cluster, vertices[:, axis]) / np.bincount(cluster))[
-            cluster
-        ]
+    axes = vertices.T.copy()  # NumPy is many times faster along contiguous rows
+    grid = np.floor((axes - axes.min(1, keepdims=True)) / cell).astype(np.int64)
+    _, cluster = np.unique(np.ravel_multi_index(grid, grid.max(1) + 1), return_inverse=True)
+    counts = np.bincount(cluster)
+    for axis, values in enumerate(axes):
+        vertices[:, axis] = (np.bincount(cluster, values) / counts)[cluster]
 
     first = model.mesh_faceadr[mesh]
     a, b, c = cluster[model.mesh_face[first:][: model.mesh_facenum[mesh]]].T
@@ -50,14 +50,19 @@ def _merge_vertices(model: mujoco.MjModel, mesh: int, cell: float) -> None:
     model.mesh_facenum[mesh] = len(kept)
 
 
+def shrunk(picture: Image.Image) -> Image.Image:
+    """Returns a draft's version of a texture."""
+    factor = picture.width // TEXTURE_SIZE
+    if factor < 2 or picture.width % factor or picture.height % factor:
+        return picture
+    return picture.reduce(factor)
+
+
 def _shrink(model: mujoco.MjModel, texture: int) -> None:
     height, width = model.tex_height[texture], model.tex_width[texture]
-    factor = int(width // TEXTURE_SIZE)
-    if factor < 2 or width % factor or height % factor:
-        return
     pixels = model.tex_data[model.tex_adr[texture] :][
         : height * width * model.tex_nchannel[texture]
     ]
-    small = np.asarray(Image.fromarray(pixels.reshape(height, width, -1)).reduce(factor))
+    small = np.asarray(shrunk(Image.fromarray(pixels.reshape(height, width, -1))))
     pixels[: small.size] = small.ravel()
     model.tex_height[texture], model.tex_width[texture] = small.shape[:2]

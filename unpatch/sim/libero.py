@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -15,6 +16,7 @@ import numpy as np
 
 from unpatch.sim import gl
 from unpatch.sim.assets import find_assets
+from unpatch.sim.compiler import compile_without_textures, release_freed_memory
 from unpatch.sim.corrections import correct
 from unpatch.sim.packages import check_installed
 from unpatch.sim.tasks import Task
@@ -75,6 +77,28 @@ def make_env(task: Task, render_size: int | None = None) -> Any:
     )
     correct(stock.env)
     return stock
+
+
+def make_env_without_textures(task: Task) -> tuple[Any, dict[int, Path]]:
+    """Builds `make_env`'s environment with blank textures, and returns their files by id."""
+    import_libero()
+    from robosuite.utils.binding_utils import MjSim
+
+    files: dict[int, Path] = {}
+    no_contacts = int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
+
+    def compiled(xml: str) -> Any:
+        model, left_out = compile_without_textures(xml)
+        files.update(left_out)
+        # Objects overlap until they are placed, and nothing needs those thousands of contacts.
+        model.opt.disableflags |= no_contacts
+        return MjSim(model)
+
+    with mock.patch.object(MjSim, "from_xml_string", compiled):
+        stock = make_env(task)
+    stock.env.sim.model.opt.disableflags &= ~no_contacts
+    release_freed_memory()
+    return stock, files
 
 
 @logged_warnings()

@@ -62,7 +62,8 @@ def _slot() -> Any:
 
 @contextlib.contextmanager
 def _replaced(table: Any, slot: int, function: Any) -> Iterator[None]:
-    before, table[slot] = table[slot], ctypes.cast(function, ctypes.c_void_p).value
+    # `ctypes.cast` would tie the function into a cycle, and with it a whole scene.
+    before, table[slot] = table[slot], ctypes.c_void_p.from_buffer(function).value
     try:
         yield
     finally:

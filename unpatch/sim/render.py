@@ -12,6 +12,7 @@ from unpatch.sim.culling import Culler, can_cull
 from unpatch.sim.draft import simplify
 from unpatch.sim.libero import logged_warnings
 from unpatch.sim.scene import Scene
+from unpatch.sim.textures import SharedTextures
 from unpatch.sim.view import CAMERAS, upright
 
 
@@ -47,8 +48,11 @@ class Renderer:
         if not scene.model.light_castshadow.any():
             uploaded.vis.quality.shadowsize = 0
         gl.make_current()
-        with _without_unneeded_data(uploaded, self._options):
+        shown = _shown_textures(uploaded, self._options)
+        with _without_unneeded_data(uploaded, shown):
             self._context = mujoco.MjrContext(uploaded, mujoco.mjtFontScale.mjFONTSCALE_150)
+        files = {texture: file for texture, file in scene.texture_files.items() if shown[texture]}
+        self._textures = SharedTextures(self._context, files, draft)
         self._culls = (
             not (draft or plain) and gl.is_software() and can_cull(uploaded, self._context)
         )
@@ -83,20 +87,25 @@ class Renderer:
 
     def close(self) -> None:
         gl.make_current()
+        self._textures.release()
         self._context.free()
 
 
-@contextlib.contextmanager
-def _without_unneeded_data(model: mujoco.MjModel, options: mujoco.MjvOption) -> Iterator[None]:
-    """Hides the meshes' faces, which are uploaded later, and the textures that nothing shows."""
+def _shown_textures(model: mujoco.MjModel, options: mujoco.MjvOption) -> np.ndarray:
+    """Returns whether each texture is the sky's, or belongs to something that is drawn."""
     shown = options.geomgroup[model.geom_group] > 0
     materials = np.concatenate([model.geom_matid[shown], model.site_matid])
-    unused = ~np.isin(np.arange(model.ntex), model.mat_texid[materials[materials >= 0]])
-    unused &= model.tex_type != int(mujoco.mjtTexture.mjTEXTURE_SKYBOX)
+    used = np.isin(np.arange(model.ntex), model.mat_texid[materials[materials >= 0]])
+    return used | (model.tex_type == int(mujoco.mjtTexture.mjTEXTURE_SKYBOX))
+
+
+@contextlib.contextmanager
+def _without_unneeded_data(model: mujoco.MjModel, shown: np.ndarray) -> Iterator[None]:
+    """Hides the meshes' faces, which are uploaded later, and the textures that nothing shows."""
     sizes = (model.mesh_facenum, model.tex_width, model.tex_height)
     whole = [size.copy() for size in sizes]
     model.mesh_facenum[:] = 0
-    model.tex_width[unused] = model.tex_height[unused] = 1
+    model.tex_width[~shown] = model.tex_height[~shown] = 1
     try:
         yield
     finally:

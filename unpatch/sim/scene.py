@@ -9,7 +9,13 @@ import numpy as np
 
 from unpatch.sim import control
 from unpatch.sim.corrections import contacts_in
-from unpatch.sim.libero import fixtures_and_markers, logged_warnings, make_env, seed_layout
+from unpatch.sim.libero import (
+    fixtures_and_markers,
+    logged_warnings,
+    make_env,
+    make_env_without_textures,
+    seed_layout,
+)
 from unpatch.sim.tasks import Task
 
 _DIVERGENCE_WARNINGS = [
@@ -23,11 +29,19 @@ class Scene:
     """The MuJoCo model of `task`, which all its episodes share.
 
     LIBERO's own placement samplers and success checks run on it unchanged.
+
+    Args:
+        task: The LIBERO task.
+        plain: Whether MuJoCo loads the textures into the model, as in stock LIBERO. Otherwise they
+            are blank there, and a `Renderer` loads them from `texture_files`.
     """
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, plain: bool = False) -> None:
         self.task = task
-        self.env: Any = make_env(task).env
+        stock, self.texture_files = (
+            (make_env(task), {}) if plain else make_env_without_textures(task)
+        )
+        self.env: Any = stock.env
         self.env.hard_reset = False
         seed_layout(0, self.env.reset)
         # A hard reset lists these samplers a second time, and both copies draw random numbers
@@ -59,6 +73,10 @@ class Scene:
                 robot and the objects. With None, the sampled state stays.
         """
         return World(self, layout_seed, init_state)
+
+    def close(self) -> None:
+        """Lets the model go with the scene, though robosuite's objects refer to it in cycles."""
+        vars(self.env.sim).clear()
 
     def fixture_poses(self) -> np.ndarray:
         """Returns each fixture's position and quaternion, as (fixture, 7)."""

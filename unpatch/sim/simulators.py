@@ -37,6 +37,7 @@ class FastSimulator:
 
     def close(self) -> None:
         self._renderer.close()
+        self.scene.close()
 
 
 class StockSimulator:
