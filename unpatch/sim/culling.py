@@ -16,12 +16,12 @@ from unpatch.sim import gl, list_calls
 from unpatch.sim.clusters import BOX, CLUSTER_SIZE, MESH, PLANE, clustered
 from unpatch.sim.meshes import Meshes
 from unpatch.sim.visibility import (
-    BAND,
     CLAIM,
     SAMPLES,
     SEAM,
     SEAMS_KEPT,
     SETTLED,
+    Bounds,
     Screen,
     Visible,
     bound_clusters,
@@ -35,7 +35,6 @@ _GEOM = mujoco.mjtGeom
 _OPAQUE = 0.995
 _SKY = 0.6  # the skybox is farther from the eye than this share of the far plane's depth
 _BOX_LIST = 6  # among MuJoCo's built-in shapes
-_CLIP_MARGIN = 1e-4  # metres within which rounding may decide on which side of a mirror a point is
 _FIRST_LIST = 2**24  # beyond all of MuJoCo's display lists
 
 
@@ -44,6 +43,11 @@ class _Frame(NamedTuple):
     poses: np.ndarray  # of the geoms, as GL is given them
     matrices: list[np.ndarray]  # which project each geom to the screen, and then its reflection
     pixels: np.ndarray
+
+
+class _Pass(NamedTuple):
+    visible: Visible
+    is_cut: np.ndarray  # whether a clipping plane may cross each geom
 
 
 class Culler:
@@ -77,7 +81,8 @@ class Culler:
         self._mirror = int(reflects.argmax()) if reflects.any() else None
         is_solid = np.array([geom.rgba[3] >= _OPAQUE for geom in self._geoms])
         self._clusters = clustered(model, self._ids)
-        self._hides = (is_solid & ~reflects)[self._clusters.geoms]
+        self._is_opaque = is_solid & ~reflects
+        self._whole = np.array([0, size, 0, size], np.int32)
         self._boxes = [
             int(box)
             for box in np.flatnonzero(is_solid & (self._types == BOX))
@@ -96,24 +101,25 @@ class Culler:
         """Returns the frame that MuJoCo would draw. `read` returns the framebuffer's pixels."""
         half = self._size / 2
         focal = half / np.tan(np.radians(self._model.cam_fovy[camera]) / 2)
-        lens = np.array([[focal, 0, -half, 0], [0, focal, -half, 0], [0, 0, -1, 0]])
+        lens = np.array([[focal, 0, -half, 0], [0, focal, -half, 0], [0, 0, -1, 0], [0, 0, 0, 1]])
         view = lens @ np.linalg.inv(_poses(data.cam_xpos[[camera]], data.cam_xmat[[camera]])[0])
         poses = _poses(data.geom_xpos[self._ids], data.geom_xmat[self._ids])
-        matrices, heights = [view @ poses], np.empty(0)
+        matrices = [view @ poses]
         if self._mirror is not None:
             top = poses[self._mirror].copy()
             if self._types[self._mirror] == BOX:
                 top[:, 3] += self._geoms[self._mirror].size[2] * top[:, 2]
             on_top = np.linalg.inv(top) @ poses
             matrices.append(view @ top @ np.diag([1, 1, -1, 1]) @ on_top)
-            heights = on_top[:, 2]
+            matrices[1][:, 3] = on_top[:, 2]
         now = _Frame(self._setting(data, view), poses.astype(np.float32), matrices, np.empty(0))
 
         stale, earlier = self._stale_pixels(now)
         if earlier and not stale.any():
             return earlier.pixels
-        passes = self._visible(matrices, heights, stale)
-        with self._only(passes, stale, data.cam_xpos[camera]):
+        rows, columns = (np.flatnonzero(stale.any(axis)) for axis in (1, 0))
+        window = np.array([columns[0], columns[-1] + 1, rows[0], rows[-1] + 1], np.int32)
+        with self._only(self._passes(matrices, stale, window), window, data.cam_xpos[camera]):
             mujoco.mjr_render(self._viewport, self._scene, self._context)
         pixels = read()
         if earlier:
@@ -140,78 +146,61 @@ class Culler:
         best = np.argmin(np.sum(moved, axis=1))
         chosen = np.flatnonzero(moved[best][self._clusters.geoms])
         for direct, *reflected in (now.matrices, alike[best].matrices):
-            cover(self._bounds(chosen, direct)[0], stale)
+            cover(self._bounds(chosen, direct, self._whole).windows, stale)
             for matrices in reflected:
-                cover(self._in_mirror(self._bounds(chosen, matrices)[0], direct), stale)
+                within = self._mirror_window(direct, self._whole)
+                cover(self._bounds(chosen, matrices, within).windows, stale)
         return stale, alike[best]
 
-    def _bounds(self, chosen: np.ndarray, matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the windows of some clusters, and their nearness, which is 0 if out of view."""
+    def _bounds(self, chosen: np.ndarray, matrices: np.ndarray, within: np.ndarray) -> Bounds:
         windows, nearness = np.zeros((len(chosen), 4), np.int32), np.zeros(len(chosen))
-        bound_clusters(self._clusters, chosen, matrices, self._size, windows, nearness)
-        return windows, nearness
+        bounds = Bounds(windows, nearness, np.zeros(len(self._geoms), bool))
+        bound_clusters(self._clusters, chosen, matrices, self._screen, within, bounds)
+        return bounds
 
-    def _in_mirror(self, windows: np.ndarray, direct: np.ndarray) -> np.ndarray:
-        """Cuts `windows` to that of the mirror, whose few faces are one cluster."""
-        mirror = self._bounds(np.flatnonzero(self._clusters.geoms == self._mirror), direct)[0][0]
-        return windows.clip(mirror[[0, 0, 2, 2]], mirror[[1, 1, 3, 3]])
+    def _mirror_window(self, direct: np.ndarray, within: np.ndarray) -> np.ndarray:
+        cluster = np.flatnonzero(self._clusters.geoms == self._mirror)  # a box's faces fit in one
+        return self._bounds(cluster, direct, within).windows[0]
 
-    def _visible(
-        self, matrices: list[np.ndarray], heights: np.ndarray, stale: np.ndarray
-    ) -> list[Visible]:
-        """Returns what may show in the `stale` pixels directly, and then in the mirror.
-
-        `heights` maps each geom's points to their heights above the mirror.
-        """
-        clusters, size = self._clusters, self._size
-        everything, passes = np.arange(len(clusters.geoms)), []
-        for mirrored, each in zip((False, True), matrices, strict=False):
-            nowhere = np.tile(
-                np.array([size, 0], np.int32), (len(self._geoms), -(-size // BAND), 1)
-            )
-            is_cut = np.full(len(self._geoms), mirrored)
-            passes.append(Visible(np.zeros(clusters.first_face[-1], np.uint8), is_cut, nowhere))
-            if mirrored and not passes[0].faces[clusters.first_face[self._mirror] :][:2].any():
-                break
-            (windows, nearness), hides = self._bounds(everything, each), self._hides
-            if mirrored:
-                windows = self._in_mirror(windows, matrices[0])
-            else:
-                at_edge = np.flatnonzero((windows == 0) | (windows == size)) // 4
-                is_cut[clusters.geoms[at_edge]] = True
-                is_cut[clusters.geoms[nearness > 0.99 / self._screen.near]] = True
-            shown = np.flatnonzero(
-                (windows[:, 0] < windows[:, 1]) & (windows[:, 2] < windows[:, 3])
-            )
-            if mirrored:  # OpenGL cuts off what is below the mirror
-                rows, boxes = heights[clusters.geoms[shown]], clusters.boxes[shown]
-                middle = np.vecdot(rows[:, :3], boxes[:, :3]) + rows[:, 3]
-                reach = np.vecdot(abs(rows[:, :3]), boxes[:, 3:]) + _CLIP_MARGIN
-                hides = hides.copy()
-                hides[shown] &= (middle > reach) & (self._types[clusters.geoms[shown]] != PLANE)
-                shown = shown[middle > -reach]
-            order = shown[np.argsort(-nearness[shown])]
-            self._screen.nearness.reshape(size, -1, size)[:] = ~stale[:, None] * np.float32(SETTLED)
-            given = (order, windows, nearness, hides, each, mirrored)
-            mark_visible(clusters, *given, self._screen, passes[-1])
-            if not mirrored:  # llvmpipe would shade the sky even where it is hidden
-                shows = self._screen.nearness.min() < 1 / (_SKY * self._screen.far * self._cosine)
-                self._scene.flags[mujoco.mjtRndFlag.mjRND_SKYBOX] = shows
+    def _passes(
+        self, matrices: list[np.ndarray], stale: np.ndarray, window: np.ndarray
+    ) -> list[_Pass]:
+        """Returns what may show in the `stale` pixels directly, and then in the mirror."""
+        passes = [self._pass(matrices[0], False, stale, window)]
+        # llvmpipe would shade the sky even where it is hidden.
+        shows = self._screen.nearness.min() < 1 / (_SKY * self._screen.far * self._cosine)
+        self._scene.flags[mujoco.mjtRndFlag.mjRND_SKYBOX] = shows
+        if self._mirror is not None:
+            shows = passes[0].visible.faces[self._clusters.first_face[self._mirror] :][:2].any()
+            within = self._mirror_window(matrices[0], window) if shows else 0 * window
+            passes.append(self._pass(matrices[1], True, stale, within))
         return passes
 
+    def _pass(
+        self, matrices: np.ndarray, mirrored: bool, stale: np.ndarray, within: np.ndarray
+    ) -> _Pass:
+        clusters, screen, size = self._clusters, self._screen, self._size
+        nowhere = np.tile(np.array([size, 0, size, 0], np.int32), (len(self._geoms), 1))
+        visible = Visible(np.zeros(clusters.first_face[-1], np.uint8), nowhere)
+        bounds = self._bounds(np.arange(len(clusters.geoms) * within.any()), matrices, within)
+        if len(shown := np.flatnonzero(bounds.nearness > 0)) or not mirrored:
+            order = shown[np.argsort(-bounds.nearness[shown])]
+            screen.nearness.reshape(size, -1, size)[:] = ~stale[:, None] * np.float32(SETTLED)
+            is_opaque = self._is_opaque & ~(mirrored & (self._types == PLANE))
+            mark_visible(clusters, order, bounds, is_opaque, matrices, mirrored, screen, visible)
+        return _Pass(visible, bounds.is_cut)
+
     @contextlib.contextmanager
-    def _only(self, passes: list[Visible], stale: np.ndarray, eye: np.ndarray) -> Iterator[None]:
+    def _only(self, passes: list[_Pass], window: np.ndarray, eye: np.ndarray) -> Iterator[None]:
         """Makes MuJoCo draw only what is visible, and each geom only where it may show."""
         from OpenGL import GL
 
         context, first_face = self._context, self._clusters.first_face
-        rows, columns = (np.flatnonzero(stale.any(axis)).tolist() for axis in (1, 0))
-        anywhere = [columns[0], rows[0], columns[-1] + 1 - columns[0], rows[-1] + 1 - rows[0]]
-        scissors = np.array([_scissors(visible.columns) for visible in passes])
+        windows = np.array([each.visible.windows for each in passes])
         for plane in np.flatnonzero(self._types == PLANE):  # from below, it is drawn turned over
             if (eye - self._geoms[plane].pos) @ self._geoms[plane].mat[:, 2] < 1e-3:
-                scissors[:, plane] = anywhere
-        needed = scissors[..., 2].any(0)
+                windows[:, plane] = window
+        needed = windows[..., 1].any(0)
         if self._mirror is not None:
             needed[self._mirror] = True  # or else the next reflective geom would be the mirror
 
@@ -234,16 +223,18 @@ class Culler:
             mirrored, geom = int(GL.glIsEnabled(GL.GL_STENCIL_TEST)), owners.get(number)
             if number == context.baseBuiltin + _BOX_LIST and boxes[mirrored]:
                 geom = boxes[mirrored].popleft()
-            scissor = anywhere if geom is None else scissors[mirrored, geom].tolist()
-            if not scissor[2]:
+            left, right, bottom, top = (
+                window if geom is None else windows[mirrored, geom]
+            ).tolist()
+            if left >= right:
                 return
             GL.glEnable(GL.GL_SCISSOR_TEST)
-            GL.glScissor(*scissor)
+            GL.glScissor(left, bottom, right - left, top - bottom)
             if geom is None or self._types[geom] != MESH:
                 call_list(number)
             else:
-                faces, is_cut, _ = passes[mirrored]
-                kinds = faces[first_face[geom] : first_face[geom + 1]]
+                visible, is_cut = passes[mirrored]
+                kinds = visible.faces[first_face[geom] : first_face[geom + 1]]
                 mesh = int(self._model.geom_dataid[self._ids[geom]])
                 self._meshes.draw(mesh, kinds, is_cut[geom], call_list)
 
@@ -256,18 +247,11 @@ class Culler:
             raise gl.RenderError("MuJoCo did not draw its geoms as expected.")
 
 
-def _scissors(columns: np.ndarray) -> np.ndarray:
-    """Returns the rectangle (left, bottom, width, height) around each geom's `Visible.columns`."""
-    left, right, used = columns[..., 0].min(1), columns[..., 1].max(1), columns[..., 1] > 0
-    bottom, top = BAND * used.argmax(1), BAND * (used.shape[1] - used[:, ::-1].argmax(1))
-    return np.stack([left, bottom, (right - left).clip(0), top - bottom], 1)
-
-
 def can_cull(model: mujoco.MjModel, context: mujoco.MjrContext) -> bool:
     """Whether culling gives exact pixels for this model and context.
 
     It does not with shadows, which hidden triangles cast too, with an endless plane, which has no
-    corners, or where GL samples a pixel at other places than `SAMPLES`.
+    corners, or where GL samples a pixel at other places than `SAMPLES`. It also needs libglvnd.
     """
     from OpenGL import GL
 

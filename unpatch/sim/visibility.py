@@ -2,7 +2,9 @@
 
 Points are homogeneous, (x·w, y·w, w) for pixel (x, y) at depth w, so nothing needs clipping.
 Nearness is 1/w, which is linear across a triangle on the screen. A pixel's four samples are at four
-heights, so the frame is scanned in lines a quarter of a pixel apart.
+heights, so the frame is scanned in lines a quarter of a pixel apart. A *window* is (left, right,
+bottom, top) in whole pixels. Each geom has a matrix that projects its points, with a fourth row for
+their height above the mirror, below which GL cuts off a reflection. It is 1 in a direct view.
 
 Clusters of triangles are taken nearest first, and skipped if their box is hidden. A rough test of a
 whole cluster at once then drops most triangles, and the rest are scanned. A triangle *claims* each
@@ -26,12 +28,12 @@ SAMPLES = ((0.375, 0.125), (0.875, 0.375), (0.125, 0.625), (0.625, 0.875))  # wi
 _ACROSS = np.array(SAMPLES)[:, 0].copy()
 # These allow for rounding: GL moves corners by up to 1/512 pixel, and works in float32.
 PIXEL_MARGIN, DEPTH_MARGIN, BOX_MARGIN = 0.008, 1e-4, 0.25
+_CLIP_MARGIN = 1e-4  # metres within which rounding decides on which side of a mirror a point is
 _FLOAT32_ERROR = 5e-7  # of a projected coordinate, relative to the sum of its terms' sizes
 SETTLED = 2.0**100  # the nearness of a sample that needs no drawing
 # What is known of a face that may show. A thin one faces away, or nearly, until GL has rounded its
 # corners. An unchecked one may be thin, and may also cross a clipping plane.
 ORDINARY, THIN, UNCHECKED = 1, 2, 3
-BAND = 16  # rows of pixels
 CLAIM = np.dtype(
     [(name, int32) for name in ("face", "kind", "geom", "line", "first", "count")]
     + [(name, float32) for name in ("nearness", "slope")]  # the nearest that the face can be
@@ -64,38 +66,49 @@ class Visible(NamedTuple):
     """What has to be drawn."""
 
     faces: np.ndarray  # the kind of each face that may show, such as `ORDINARY`, and else 0
+    windows: np.ndarray  # in which each geom may show
+
+
+class Bounds(NamedTuple):
+    """Where some clusters are on the screen."""
+
+    windows: np.ndarray  # of each cluster
+    nearness: np.ndarray  # the nearest that each cluster can be, or 0 if its window is empty
     is_cut: np.ndarray  # whether a clipping plane may cross each geom
-    columns: np.ndarray  # (geom, band, 2): where a geom may begin and end in each `BAND`
 
 
 @compiled
 def bound_clusters(
-    clusters: Clusters, chosen: np.ndarray, matrices: np.ndarray, size: int,
-    windows: np.ndarray, nearness: np.ndarray,
+    clusters: Clusters, chosen: np.ndarray, matrices: np.ndarray,
+    screen: Screen, within: np.ndarray, bounds: Bounds,
 ) -> None:  # fmt: skip
-    """Finds the window of each `chosen` cluster, and the nearest that the cluster can be.
-
-    `matrices` project each geom to the screen. A window is (left, right, bottom, top) in whole
-    pixels. It and the nearness are left as they are if the cluster is out of view.
-    """
+    """Fills `bounds`, which starts as zeros, for the `chosen` clusters' parts `within` a window."""
+    size, windows = screen.nearness.shape[1], bounds.windows
     for at in range(len(chosen)):
-        m, box = matrices[clusters.geoms[chosen[at]]], clusters.boxes[chosen[at]]
-        seen = _most(m, box, 0, 0.0, 1.0) > 0
+        geom = clusters.geoms[chosen[at]]
+        m, box = matrices[geom], clusters.boxes[chosen[at]]
+        seen = _most(m, box, 0, 0.0, 1.0) > 0 and _most(m, box, 3, 1.0, 0.0) > -_CLIP_MARGIN
         for row in range(2):
             seen = seen and _most(m, box, row, 1.0, 1.0) > 0
             seen = seen and _most(m, box, row, -1.0, size + 1.0) > 0
         if not seen:
+            bounds.is_cut[geom] = True
             continue
-        depth = -_most(m, box, 0, 0.0, -1.0)
-        nearness[at] = 1 / depth if depth > 1e-9 else SETTLED / 2
-        centre = _projected(m, box[0], box[1], box[2])
+        depth, centre = -_most(m, box, 0, 0.0, -1.0), _projected(m, box[0], box[1], box[2])
+        is_cut = depth < 1.01 * screen.near or not _is_above_mirror(m, box)
         for row in range(2):
-            low, high = 0.0, float(size)
+            low, high = -1.0, size + 1.0
             if depth > 1e-9:
                 middle = centre[row] / centre[2]
                 reach = _most(m, box, row, 1.0, -middle) / depth + BOX_MARGIN
-                low, high = max(low, middle - reach), min(high, middle + reach + 1)
-            windows[at, 2 * row], windows[at, 2 * row + 1] = min(low, size), max(high, 0.0)
+                low, high = middle - reach, middle + reach
+            is_cut |= (low < 0) | (high > size)
+            start, end = within[2 * row], within[2 * row + 1]
+            windows[at, 2 * row] = min(max(low, start), end)
+            windows[at, 2 * row + 1] = min(max(high + 1, start), end)
+        bounds.is_cut[geom] |= is_cut
+        if windows[at, 0] < windows[at, 1] and windows[at, 2] < windows[at, 3]:
+            bounds.nearness[at] = 1 / depth if depth > 1e-9 else SETTLED / 2
 
 
 @compiled
@@ -109,37 +122,37 @@ def cover(windows: np.ndarray, pixels: np.ndarray) -> None:
 
 @compiled
 def mark_visible(
-    clusters: Clusters, order: np.ndarray, windows: np.ndarray, nearness: np.ndarray,
-    hides: np.ndarray, matrices: np.ndarray, mirrored: bool, screen: Screen, visible: Visible,
+    clusters: Clusters, order: np.ndarray, bounds: Bounds, is_opaque: np.ndarray,
+    matrices: np.ndarray, mirrored: bool, screen: Screen, visible: Visible,
 ) -> None:  # fmt: skip
-    """Adds to `visible` what may show of the clusters in `order`, as `bound_clusters` found them.
+    """Adds to `visible` what may show of the clusters in `order`. `bounds` has all clusters.
 
-    `hides` says which clusters are opaque. A `mirrored` scene shows its faces' other sides.
+    `is_opaque` says which geoms hide others. In a `mirrored` scene, corners run the other way.
     """
     claimed, turn = 0, -1 if mirrored else 1
     for seam in screen.seams:
         seam.sample = -1
     for cluster in order:
-        window, geom = windows[cluster], clusters.geoms[cluster]
-        if _is_hidden(screen.nearness, window, nearness[cluster] * (1 + 10 * DEPTH_MARGIN)):
+        window, geom = bounds.windows[cluster], clusters.geoms[cluster]
+        if _is_hidden(screen.nearness, window, bounds.nearness[cluster] * (1 + 10 * DEPTH_MARGIN)):
             continue
         m, corners, faces = matrices[geom], clusters.corners[cluster], clusters.faces[cluster]
         room = len(screen.claims) - claimed
         if clusters.is_round[geom] or room < CLUSTER_SIZE * len(screen.nearness):
             for face in faces:
                 visible.faces[face] = UNCHECKED
-            for row in range(window[2], window[3]):
-                _widen(visible, geom, row, window[0], window[1])
+            _widen(visible.windows[geom], window[0], window[1], window[2], window[3])
             continue
         _sift(m, clusters.boxes[cluster], corners, screen.near, turn, screen.likely)
         count = 0
         for lane in range(clusters.counts[cluster]):
             is_likely, screen.likely[count] = screen.likely[lane], lane
             count += is_likely  # without a branch, which would mostly be guessed wrong
+        hides = is_opaque[geom] and _is_above_mirror(m, clusters.boxes[cluster])
         for lane in screen.likely[:count]:
             a, b, c = _corners(m, corners, uint64(lane))
             b, c = (c, b) if mirrored else (b, c)
-            claimed = _scan(screen, faces[lane], geom, a, b, c, window, hides[cluster], claimed)
+            claimed = _scan(screen, faces[lane], geom, a, b, c, window, hides, claimed)
     for claim in screen.claims[:claimed]:
         line, first, last = screen.nearness[claim.line, claim.first :], claim.count, int32(-1)
         for step in range(uint64(claim.count)):
@@ -148,15 +161,19 @@ def mark_visible(
             last = max(last, int32(step) if shows else int32(-1))
         if last >= 0:
             visible.faces[claim.face] = claim.kind
-            _widen(
-                visible, claim.geom, claim.line >> 2, claim.first + first, claim.first + last + 1
-            )
+            left, right, row = claim.first + first, claim.first + last + 1, claim.line // 4
+            _widen(visible.windows[claim.geom], left, right, row, row + 1)
 
 
 @inlined
-def _widen(visible: Visible, geom: int, row: int, left: int, right: int) -> None:
-    columns = visible.columns[uint64(geom), uint64(row) // uint64(BAND)]
-    columns[0], columns[1] = min(columns[0], left), max(columns[1], right)
+def _widen(window: np.ndarray, left: int, right: int, bottom: int, top: int) -> None:
+    window[0], window[1] = min(window[0], left), max(window[1], right)
+    window[2], window[3] = min(window[2], bottom), max(window[3], top)
+
+
+@inlined
+def _is_above_mirror(m: np.ndarray, box: np.ndarray) -> bool:
+    return _most(m, box, 3, -1.0, 0.0) < -_CLIP_MARGIN
 
 
 @inlined
