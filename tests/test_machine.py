@@ -84,6 +84,11 @@ def test_simulators_and_cpu_policies_fit_in_memory(gigabytes, parameters):
     assert policies and (simulators == 128) == (gigabytes == 2000)
 
 
+def test_fewer_stock_simulators_fit_than_fast_ones():
+    node, spec = Node("", "", 128, 0, 26e9), describe("mini", None)
+    assert (room_on(node, spec, False), room_on(node, spec, False, True)) == ((20, 1), (13, 1))
+
+
 def test_a_node_without_cores_has_no_simulator():
     room = room_on(Node("", "", 0, 1, 64e9), describe("mini", None), True)
     assert room == Room(0, placement.SCENES_KEPT)

@@ -71,6 +71,7 @@ class Dispatcher:
         self._simulators: dict[Slot, asyncio.Task[None]] = {}
         self._episodes_queued = asyncio.Event()
         self._given_up_in_a_row = 0
+        self._is_stock = False  # whether the episodes run on stock LIBERO, which needs more memory
 
     async def watch(self) -> None:
         """Follows the cluster's nodes until it is cancelled or the run cannot go on."""
@@ -89,6 +90,7 @@ class Dispatcher:
         """Queues blocks of episodes, and starts simulators for them."""
         self._use(spec).offer(artefacts)
         self._schedule.one_at_a_time = spec.one_at_a_time
+        self._is_stock |= any(block[0].loop.simulator == "stock" for block in blocks if block)
         for block in blocks:
             self._schedule.add(block)
         self._fill_slots()
@@ -156,7 +158,7 @@ class Dispatcher:
         return self._health.usable(replicas.nodes, lambda nodes: simulator_slots(nodes, count_on))
 
     def _room_on(self, node: Node, replicas: Replicas) -> Room:
-        room, memory = room_on(node, replicas.spec, replicas.on_gpus), "memory"
+        room, memory = room_on(node, replicas.spec, replicas.on_gpus, self._is_stock), "memory"
         if self._settings.renderer == "gpu":
             room = room._replace(scenes=1)
             survey = self._gpu_renderers.get(node)

@@ -10,6 +10,7 @@ from unpatch.policies.spec import PolicySpec
 SIMULATORS_PER_CPU_POLICY = 4
 # These cover a fast simulator's peak with one scene, and its peak for each scene if it keeps more.
 BYTES_PER_SIMULATOR, BYTES_PER_SCENE = 1.3e9, 0.8e9
+BYTES_PER_STOCK_SIMULATOR = 2e9
 BYTES_PER_PARAMETER = 5  # on a CPU: float32, and room to work
 BYTES_BESIDE_A_GPU = 4e9  # of main memory, for CUDA's libraries and a checkpoint that is loading
 LARGE_MODEL = 20_000_000  # parameters
@@ -40,11 +41,13 @@ class Slot(NamedTuple):
     spare: bool = False  # a spare replica only trains, and simulators do not ask it
 
 
-def room_on(node: Node, spec: PolicySpec, on_gpus: bool) -> Room:
+def room_on(node: Node, spec: PolicySpec, on_gpus: bool, is_stock: bool = False) -> Room:
     """Fits simulators and their scenes into the memory that the node's replicas leave."""
     replicas = sum(not slot.spare for slot in policy_slots([node], spec, on_gpus))
     each = BYTES_BESIDE_A_GPU if on_gpus else BYTES_PER_PARAMETER * spec.parameters
     left = node.memory - replicas * each
+    if is_stock:  # which holds one episode at a time, and so needs no second scene
+        return Room(min(node.cores, max(1, int(left / BYTES_PER_STOCK_SIMULATOR))), 1)
     simulators = max(1, min(node.cores, int(left / BYTES_PER_SIMULATOR)))
     scenes = max(1, min(SCENES_KEPT, int(left / simulators / BYTES_PER_SCENE)))
     return Room(min(node.cores, simulators), scenes)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unpatch.episode import Episode, Outcome
 from unpatch.sim.tasks import Task
 
-SCENES_KEPT = 4  # a simulator keeps this many loaded, where memory allows
+SCENES_KEPT = 2  # where memory allows, so that a simulator need not drain at a change of task
 ATTEMPTS = 4
 
 

@@ -3,7 +3,6 @@
 MuJoCo is imported late, because the driver imports this module and its shell may not suit MuJoCo.
 """
 
-import ctypes
 import gc
 from collections.abc import Iterable
 from typing import Any
@@ -29,13 +28,14 @@ class SceneCache:
 
     def simulator(self, episode: Episode, running: Iterable[Episode]) -> Any:
         """Returns the simulator of an episode's scene. Those of the `running` ones stay loaded."""
+        from unpatch.sim.compiler import release_freed_memory
         from unpatch.sim.simulators import SIMULATORS
 
         key = kind, task, view = _scene_key(episode)
         if key not in self._simulators:
             self._make_room(running)
             self._simulators[key] = SIMULATORS[kind](task, view)
-            ctypes.CDLL(None).malloc_trim(0)  # or the gaps that old scenes leave would pile up
+            release_freed_memory()  # or the gaps that old scenes leave would pile up
         simulator = self._simulators[key] = self._simulators.pop(key)
         return simulator
 
