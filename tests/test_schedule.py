@@ -68,7 +68,7 @@ def test_a_nan_counts_only_if_it_comes_again_at_the_same_step():
 
 
 def test_episodes_are_not_blamed_for_nodes_that_leave():
-    schedule = scheduled([episodes(3)], 1)
+    schedule = scheduled([episodes(3, tasks=[0, 1])], 1)
     for _ in range(10):
         assert len(schedule.take("a", [], 8)) == 3
         schedule.release("a")
