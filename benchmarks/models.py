@@ -36,6 +36,7 @@ from unpatch.methods.parcel import Parcel
 from unpatch.policies.catalog import describe, load
 from unpatch.policies.spec import Use
 from unpatch.rollout.inference import Inference
+from unpatch.rollout.startup import pin_arithmetic
 
 INSTRUCTION = "put both the alphabet soup and the tomato sauce in the basket"
 DEFENSE = FittedDefense("gated", ("feature", "probe"))
@@ -288,6 +289,7 @@ def saes(arguments):
 
 
 def main(arguments):
+    pin_arithmetic()
     for kind in arguments.models or ["smolvla"] + ["pi05"] * (arguments.device != "cpu"):
         with tempfile.TemporaryDirectory() as folder:
             theirs, spec, policy = both(kind, arguments, Path(folder))

@@ -20,7 +20,7 @@ from unpatch.defenses.repair import scenes
 from unpatch.defenses.repair.defense import Repair
 from unpatch.defenses.suppress import sae
 from unpatch.defenses.suppress.defense import Always, Gated
-from unpatch.episode import Call, Exposure
+from unpatch.episode import Call, Exposure, Rider
 from unpatch.policies.catalog import describe, load
 from unpatch.policies.mini.imitation import Imitation
 from unpatch.policies.mini.policy import checkpoint_bytes
@@ -28,6 +28,7 @@ from unpatch.policies.mini.shape import CHUNK
 from unpatch.policies.spec import Use
 from unpatch.rollout.contract import ROUNDING
 from unpatch.rollout.inference import Inference
+from unpatch.rollout.startup import pin_arithmetic
 from unpatch.sim.tasks import all_instructions
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -48,7 +49,7 @@ EVERY_DEFENSE = (None, *(named(*defense) for defense in DEFENSES.values()))
 
 @pytest.fixture(scope="module", params=["mini", *VLAS])
 def spec(request, tiny):
-    torch.backends.cudnn.deterministic = True  # as in a policy's actor
+    pin_arithmetic()  # as wherever a policy is started
     if request.param == "mini":
         return describe("mini", None)
     kind, precision = request.param.split()
@@ -140,6 +141,37 @@ def test_a_row_does_not_depend_on_its_neighbours(spec, policy, artefacts):
     assert_rows_are_independent(inference_of(policy, artefacts), mixed_calls(spec, 1))
 
 
+def assert_riders_get_what_they_would_alone(inference, spec):
+    def bits(reply):
+        return reply.actions.tobytes(), reply.score, reply.gate
+
+    shut = add_defense(inference, Gated().at(1.0, 1.0), "feature", "probe")
+    # A defense with weights of its own never rides.
+    defenses = (
+        shut,
+        *(fitted for fitted in EVERY_DEFENSE if fitted != named(*DEFENSES["finetune"])),
+    )
+    calls = [
+        replace(call, riders=tuple(Rider(d, None) for d in defenses if d != call.defense))
+        for call in mixed_calls(spec, 1, defenses)
+    ]
+    alone = {
+        fitted: inference.answer([replace(call, defense=fitted, riders=()) for call in calls])
+        for fitted in defenses
+    }
+    rode = []
+    for row, (call, reply) in enumerate(zip(calls, inference.answer(calls), strict=True)):
+        assert bits(reply) == bits(alone[call.defense][row])
+        for rider, answer in zip(call.riders, reply.riders, strict=True):
+            rode.append(answer is not None)
+            assert answer is None or bits(answer) == bits(alone[rider.defense][row])
+    assert any(rode) and not all(rode)
+
+
+def test_a_rider_gets_the_bits_that_it_would_get_alone(spec, policy, artefacts):
+    assert_riders_get_what_they_would_alone(inference_of(policy, artefacts), spec)
+
+
 def test_each_defense_does_what_it_does_on_a_cpu(spec, policy, artefacts):
     calls = mixed_calls(spec, 1)
     ours = inference_of(policy, artefacts).answer(calls)
@@ -161,6 +193,7 @@ def test_accelerated_calls_are_the_eager_ones_and_compile_once(spec, artefacts, 
         fast = [actions(inference, calls) for calls in batches]
         assert max(map(distance, fast, eager, strict=True)) < most
         assert_rows_are_independent(inference, batches[0])
+        assert_riders_get_what_they_would_alone(inference, spec)
         # Training shares the process, and its memory is given back afterwards.
         training = request.node.name, frames_of(spec, 4), *attack_of("uada"), {}, 1
         optimise(inference.policy, DEVICE, *training)

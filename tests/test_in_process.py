@@ -151,6 +151,7 @@ def test_a_failed_run_leaves_the_process_as_it_was(unreliable, tmp_path):
             (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
             (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()),
             (torch.backends.cudnn.deterministic, torch.get_float32_matmul_precision()),
+            torch.backends.cudnn.allow_tf32,
         )
 
     config, order = unreliable

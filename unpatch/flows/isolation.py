@@ -136,10 +136,15 @@ def _torch_defaults() -> Iterator[None]:
         for flag in ("benchmark", "deterministic"):
             undo.callback(setattr, cudnn, flag, getattr(cudnn, flag))
             setattr(cudnn, flag, False)
-        for matmul in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
-            undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-        precision = "highest"
+        matmuls = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        for operation in (*matmuls, cudnn.conv, cudnn.rnn):  # type: ignore[attr-defined]
+            undo.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+        allow_tf32 = True
         with contextlib.suppress(RuntimeError):  # it raises if only `fp32_precision` was set
+            allow_tf32 = cudnn.allow_tf32
+        undo.callback(setattr, cudnn, "allow_tf32", allow_tf32)
+        precision = "highest"
+        with contextlib.suppress(RuntimeError):  # and so does this
             precision = torch.get_float32_matmul_precision()
         switch(torch.set_float32_matmul_precision, precision, "highest")
         yield

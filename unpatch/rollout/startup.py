@@ -16,14 +16,22 @@ if TYPE_CHECKING:
     from unpatch.rollout.inference import Inference
 
 
+def pin_arithmetic() -> None:
+    """Sets torch so that results repeat, and so that float32 is float32 on a GPU too."""
+    import torch
+
+    torch.set_num_threads(1)  # on any machine, since the count changes how sums round
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.allow_tf32 = False  # by default, convolutions keep 10 bits of the 23
+
+
 def start_policy(spec: PolicySpec, device: str) -> tuple[Inference, str]:
     """Loads a policy and settles its batch size. Also returns its half of the numeric profile."""
     import torch
 
     from unpatch.rollout.inference import Inference
 
-    torch.set_num_threads(1)  # on any machine, since the count changes how sums round
-    torch.backends.cudnn.deterministic = True
+    pin_arithmetic()
     on_cpu = device == "cpu"
     batch_size = spec.batch_size if on_cpu else spec.gpu_batch_size or spec.batch_size
     inference = Inference(load(spec, device), device, batch_size)
