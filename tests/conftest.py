@@ -1,4 +1,3 @@
-import ctypes
 import gc
 import importlib
 import os
@@ -20,11 +19,6 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent)
 # Triton, which torch's optimisers import, crashes if Mesa has loaded its own LLVM first.
 # In a run they never share a process, but in tests they do.
 importlib.import_module("torch._dynamo")
-
-# Scenes and tensors come and go by the gigabyte, and memory that is used again costs no faults.
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**30)
-ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -1,6 +1,7 @@
-"""A quick part of `chaos.py`."""
+"""A small part of `chaos.py`."""
 
 import chaos
+import pytest
 
 CONFIG = """
 policy: odd_policies:Unreliable
@@ -11,6 +12,7 @@ defenses: none
 """
 
 
+@pytest.mark.slow
 def test_faults_change_no_row(tmp_path):
     faults = ["return_nan", "kill_node", "fill_disk", "truncate_shard"]
     struck = chaos.check(tmp_path, list(faults), 0, CONFIG, nodes=1, every_stage=False)

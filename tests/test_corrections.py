@@ -77,7 +77,8 @@ def test_the_bowl_settles_elsewhere_without_shallower_boxes(monkeypatch):
 
 def test_the_floor_is_darker_without_linear_textures(monkeypatch):
     monkeypatch.setattr(corrections, "linear_textures", lambda model: None)
-    assert pixel_error("libero_object-0") > 100 * PIXELS
+    # The fast simulator loads its textures itself, and always as linear.
+    assert pixel_error("libero_object-0", StockSimulator) > 100 * PIXELS
 
 
 STACKED_BOXES = """

@@ -71,7 +71,7 @@ def made(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(progress, "console", terminal)
         patch.setattr(progress._bars, "start", lambda: bars.append("started"))
-        patch.setattr("unpatch.flows.pipeline.write_report", lambda *_: None)  # figures are slow
+        patch.setattr("unpatch.report.writing.write_report", lambda *_: None)  # figures are slow
         unpatch.run(inputs / "config.yaml", folder, in_process=True)
     shutil.rmtree(inputs)
     return {"folder": folder, "sticker": sticker, "shown": terminal.file.getvalue(), "bars": bars}

@@ -11,8 +11,8 @@ from pyarrow import fs
 
 import unpatch
 from unpatch import UnpatchError
-from unpatch.flows import pipeline
 from unpatch.flows.runner import Runner
+from unpatch.report import tables
 from unpatch.store import outages
 from unpatch.store.folder import RunFolder
 from unpatch.store.path import StoragePath
@@ -64,7 +64,7 @@ def test_each_kind_of_request_waits(s3, out, failure, caplog):
 
 
 def test_a_run_that_meets_an_outage_ends_with_its_report(s3, tmp_path, monkeypatch, caplog):
-    config, make_report = unpack(1, tmp_path), pipeline.make_report
+    config, make_report = unpack(1, tmp_path), tables.make_report
     for path, content in contents(tmp_path).items():
         s3.objects[f"bucket/run/{path.relative_to(tmp_path)}"] = content
 
@@ -72,7 +72,7 @@ def test_a_run_that_meets_an_outage_ends_with_its_report(s3, tmp_path, monkeypat
         fail_until_it_is_noticed(s3, DROPPED, caplog)
         return make_report(folder)
 
-    monkeypatch.setattr(pipeline, "make_report", during_an_outage)
+    monkeypatch.setattr(tables, "make_report", during_an_outage)
     monkeypatch.delattr(Runner, "pool")
     assert unpatch.run(config, OUT)["complete"].all()
     assert s3.refused and "bucket/run/report/index.html" in s3.objects

@@ -53,7 +53,14 @@ def drop_onto_goal(scene, datas):
         data.qpos[at : at + 3] = position
 
 
-@pytest.mark.parametrize("task", TASKS, ids=lambda task: f"{task.suite}-{task.index}")
+QUICK = {Task("libero_10", 5), *TASKS[10::2]}  # one of each suite
+
+
+@pytest.mark.parametrize(
+    "task",
+    [task if task in QUICK else pytest.param(task, marks=pytest.mark.slow) for task in TASKS],
+    ids=lambda task: f"{task.suite}-{task.index}",
+)
 def test_physics_pixels_and_success_match_stock(task):
     with not_drawing():
         # The reset makes a new GL context, so the first one need not be given the textures.
