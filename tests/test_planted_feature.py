@@ -35,6 +35,8 @@ CONFIG = {
     "workers": 1,
 }
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def short_episodes(tmp_path_factory):

@@ -75,6 +75,7 @@ def test_quick_commands_import_little(unbroken, arguments, status, spared):
     assert not imported & {"ray", "torch", "mujoco", "numba", "matplotlib", *spared.split()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("role", "fault", "hung_after", "message"),
     [
