@@ -14,6 +14,7 @@ from unpatch.policies.catalog import describe, load
 from unpatch.policies.protocol import Hooks, Observation
 from unpatch.policies.spec import Use
 from unpatch.policies.vla import acceleration
+from unpatch.policies.vla.vision import resized_by_products
 from unpatch.policies.weights import replaced_weights
 from unpatch.rollout.inference import Inference
 
@@ -39,6 +40,14 @@ def test_compiled_and_replayed_it_gives_the_eager_actions_and_compiles_once(infe
     assert inference.accelerate(SHAPE) and not torch._dynamo.utils.counters["graph_break"]
     with torch.compiler.set_stance("fail_on_recompile"):
         np.testing.assert_allclose([actions(inference, seed) for seed in (5, 6)], eager, atol=1e-4)
+
+
+@pytest.mark.parametrize("side", [56, 128])
+def test_a_gpus_resizing_is_interpolates(side):
+    pixels = torch.rand(2, 3, 64, 64)
+    expected = torch.nn.functional.interpolate(pixels, side, mode="bilinear")
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(resized_by_products(pixels, side), expected)
 
 
 @pytest.mark.parametrize("fault", ["stale", "raises"])

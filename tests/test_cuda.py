@@ -8,7 +8,9 @@ import pytest
 import tiny_vlas
 import torch
 from defended import add_defense, named
+from torch._inductor.utils import fresh_cache
 
+from unpatch.attacks.batches import Batches
 from unpatch.attacks.catalog import ATTACKS
 from unpatch.attacks.optimiser import optimise
 from unpatch.attacks.recipe import Frames, Recipe
@@ -21,10 +23,12 @@ from unpatch.defenses.repair.defense import Repair
 from unpatch.defenses.suppress import sae
 from unpatch.defenses.suppress.defense import Always, Gated
 from unpatch.episode import Call, Exposure, Rider
+from unpatch.kernels.repeatable import repeatable
 from unpatch.policies.catalog import describe, load
 from unpatch.policies.mini.imitation import Imitation
 from unpatch.policies.mini.policy import checkpoint_bytes
 from unpatch.policies.mini.shape import CHUNK
+from unpatch.policies.protocol import Hooks
 from unpatch.policies.spec import Use
 from unpatch.rollout.contract import ROUNDING
 from unpatch.rollout.inference import Inference
@@ -194,10 +198,11 @@ def test_accelerated_calls_are_the_eager_ones_and_compile_once(spec, artefacts, 
         assert max(map(distance, fast, eager, strict=True)) < most
         assert_rows_are_independent(inference, batches[0])
         assert_riders_get_what_they_would_alone(inference, spec)
-        # Training shares the process, and its memory is given back afterwards.
-        training = request.node.name, frames_of(spec, 4), *attack_of("uada"), {}, 1
-        optimise(inference.policy, DEVICE, *training)
-        torch.cuda.empty_cache()
+    # Training shares the process, and its memory is given back afterwards.
+    training = request.node.name, frames_of(spec, 4), *attack_of("uada"), {}, 1
+    optimise(inference.policy, DEVICE, *training)
+    torch.cuda.empty_cache()
+    with torch.compiler.set_stance("fail_on_recompile"):
         assert np.array_equal([actions(inference, calls) for calls in batches], fast)
 
 
@@ -258,6 +263,37 @@ def test_an_adaptive_patch_repeats(spec, policy, artefacts, name, request):
     fitted = run, [artefacts[digest] for digest in digests]
     given = policy, DEVICE, defense, fitted, run, frames_of(spec, 10), *attack_of("uada", 0.3)
     assert_repeats_and_resumes(functools.partial(optimise_against, *given))
+
+
+@repeatable
+def gradient_of_pixels(policy, device, spec):
+    batches = Batches(frames_of(spec, 4), attack_of("uada")[1], device)
+    seen = batches.clean(torch.arange(4))
+    seen.images.requires_grad_()
+    loss = policy.estimate(seen, Hooks()).square().sum()
+    (first,) = torch.autograd.grad(loss, seen.images, retain_graph=True)
+    assert torch.equal(first, *torch.autograd.grad(loss, seen.images))
+    return first.flatten(2).numpy(force=True)
+
+
+@pytest.mark.filterwarnings("error:.*deterministic")
+@pytest.mark.parametrize("spec", VLAS, indirect=True)
+def test_compiled_training_has_a_cpus_gradient_and_resumes_after_compiling_anew(spec, request):
+    torch._dynamo.reset()
+    policy = load(spec, DEVICE)
+    in_float32 = replace(spec, source=replace(spec.source, precision="float32"))
+    exact = gradient_of_pixels(load(in_float32, "cpu"), "cpu", spec)
+    eager = distance(gradient_of_pixels(policy, DEVICE, spec), exact)
+    assert eager < (0.1 if policy.precision == torch.bfloat16 else 1e-4)
+    policy.accelerate(True)
+    assert distance(gradient_of_pixels(policy, DEVICE, spec), exact) < max(1.5 * eager, 1e-4)
+
+    given = policy, DEVICE, request.node.name, frames_of(spec, 10), *attack_of("uada")
+    whole = assert_repeats_and_resumes(functools.partial(optimise, *given))
+    half = optimise(*given, {}, 2)
+    torch._dynamo.reset()
+    with fresh_cache():  # as on another node
+        assert np.array_equal(optimise(*given, half, 4)["patch"], whole["patch"])
 
 
 @pytest.mark.filterwarnings("error:.*deterministic")

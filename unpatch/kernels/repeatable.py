@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate
 
 import torch
+import torch.utils.deterministic as settings
 
 
 def repeatable[**P, T](
@@ -16,8 +17,9 @@ def repeatable[**P, T](
     def deterministic(policy: Any, device: str, /, *given: P.args, **named: P.kwargs) -> T:
         if device == "cpu":  # which repeats as it is
             return train(policy, device, *given, **named)
-        before = torch.get_deterministic_debug_mode()
+        before, filled = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
         try:
+            settings.fill_uninitialized_memory = False  # or each new tensor is written twice
             # Attention has a deterministic backward pass only in this mode, not in "warn".
             torch.set_deterministic_debug_mode("error")
             try:
@@ -30,5 +32,6 @@ def repeatable[**P, T](
             return train(policy, device, *given, **named)
         finally:
             torch.set_deterministic_debug_mode(before)
+            settings.fill_uninitialized_memory = filled
 
     return deterministic

@@ -11,6 +11,7 @@ from unpatch.defenses.base import Defense
 from unpatch.defenses.guard import Guard
 from unpatch.episode import Call, FittedDefense
 from unpatch.kernels.sae import pool
+from unpatch.kernels.transfer import stacked_on
 from unpatch.methods.method import blamed
 from unpatch.policies.protocol import Hooks
 
@@ -76,7 +77,8 @@ class Guards(Hooks):
                 if guarded.leads:
                     # The layout stays as it was, since kernels that round alike are chosen by it.
                     result = original.clone() if result is original else result
-                    result[guarded.leads] = edited[guarded.leads].to(result)
+                    leads = stacked_on(result.device, guarded.leads)
+                    result[leads] = edited.to(result)[leads]
         for (row, rider), differences in self._differences.items() if edits else ():
             if rider in edits or self._calls[row].defense in edits:
                 theirs = edits[rider][row].to(result) if rider in edits else original[row]

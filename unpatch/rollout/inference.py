@@ -14,6 +14,7 @@ from unpatch.defenses.guard import Batch, Verdict
 from unpatch.defenses.loading import Loaded, load_defense
 from unpatch.episode import Call, FittedDefense, Reply, Rider
 from unpatch.kernels.patch import paste, to_pixels
+from unpatch.kernels.transfer import stacked_on
 from unpatch.methods.method import blamed
 from unpatch.methods.parcel import Parcel
 from unpatch.policies.protocol import Observation, Policy
@@ -205,4 +206,4 @@ class Inference:
         return call.wants_activations or any("residual" in hooks for hooks in edits)
 
     def _tensor(self, rows: list) -> Tensor:
-        return torch.from_numpy(np.array(rows)).to(self.device)
+        return stacked_on(self.device, rows)

@@ -8,18 +8,30 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+MOST_SHAPES = 256  # that one process compiles a kind of block for
 
-def compile_for_inference(block: nn.Module) -> None:
-    """Makes a block run compiled in inference mode. Blocks of one shape share their code.
 
-    Training has many shapes, and stays eager.
+def compile_block(block: nn.Module) -> None:
+    """Makes a block run compiled in inference mode, and where a patch's gradient passes through.
+
+    Blocks of one shape share their code. Other passes have many shapes, and stay eager. Which code
+    runs must depend on the call alone, or a resumed run would round unlike an unbroken one. So
+    shapes are static, and `fullgraph` makes it an error where torch would fall back to eager code.
     """
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as functorch
+
     eager = type(block).forward
     # Kernels are not chosen by timing, since they would round differently in each process.
-    fused = torch.compile(eager, dynamic=False, options={"deterministic": True})
+    fused = torch.compile(eager, fullgraph=True, dynamic=False, options={"deterministic": True})
 
-    def forward(*arguments: Any) -> Any:
-        return (fused if torch.is_inference_mode_enabled() else eager)(*arguments)
+    def forward(block: nn.Module, hidden: Tensor, *others: Any) -> Any:
+        for_a_patch = hidden.requires_grad and not next(block.parameters()).requires_grad
+        if not (for_a_patch or torch.is_inference_mode_enabled()):
+            return eager(block, hidden, *others)
+        # With donated buffers, an attack could not use `retain_graph`.
+        with dynamo.patch(recompile_limit=MOST_SHAPES), functorch.patch(donated_buffer=False):
+            return fused(block, hidden, *others)
 
     # The method is bound, so that a deep copy of the block runs on its own weights.
     block.forward = MethodType(forward, block)

@@ -118,7 +118,7 @@ class Block(nn.Module):
         queries, memory = self._queries_and_memory(heads, layout, earlier)
         # Heads that share keys are laid end to end, which every attention kernel can do.
         shared = queries.transpose(1, 2).unflatten(1, (self.stack.kv_heads, -1)).flatten(2, 3)
-        read = F.scaled_dot_product_attention(shared, *memory, layout.mask)
+        read = _attend(shared, memory, layout.mask)
         read = read.unflatten(2, (-1, hidden.shape[1])).permute(0, 3, 1, 2, 4).flatten(2)
         hidden = _add(hidden, self.output(read), gate)
 
@@ -196,6 +196,16 @@ def read_prefix(
     if hooks.reads_last_layer:
         hooks.residual(len(blocks) - 1, blocks[-1](hidden, layout)[0], valid)
     return [*memories, blocks[-1].memory(hidden, layout)]
+
+
+def _attend(queries: Tensor, memory: Memory, mask: Tensor) -> Tensor:
+    if queries.is_cpu or not (queries.requires_grad or memory.keys.requires_grad):
+        return F.scaled_dot_product_attention(queries, *memory, mask)
+    # The fused kernel's deterministic backward pass gives each row and head of keys to one of a
+    # GPU's multiprocessors, and π0.5 has a single such head.
+    scores = (queries * queries.shape[-1] ** -0.5) @ memory.keys.mT
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
+    return weights.to(queries.dtype) @ memory.values
 
 
 def _add(hidden: Tensor, branch: Tensor, gate: Tensor | None) -> Tensor:

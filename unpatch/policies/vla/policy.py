@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unpatch.kernels.transfer import stacked_on
 from unpatch.policies.actions import GRIPPER
 from unpatch.policies.protocol import Hooks, Observation
-from unpatch.policies.vla.acceleration import Replayed, compile_for_inference
+from unpatch.policies.vla.acceleration import Replayed, compile_block
 from unpatch.policies.vla.blueprint import ACTION_SIZE, Blueprint, Scale
 from unpatch.policies.vla.decoder import Block
 from unpatch.policies.vla.models import MODELS, Context, FlowModel, Prefix
@@ -48,11 +49,12 @@ class FlowPolicy:
         self._flow: Callable[[Context, Tensor], Tensor] = self._integrate
 
     def act(self, observation: Observation, hooks: Hooks) -> Tensor:
-        noisy = self.noise(observation.noise_seeds)
+        actions = range(self._blueprint.sampling.chunk)
         if self.model.causal:  # so actions that will not be taken need not be made
-            noisy = noisy[:, : self._blueprint.use.executed]
-        noisy = self._flow(self.read(observation, noisy.shape[1], hooks), noisy)
-        return self._in_liberos_units(noisy, observation)
+            actions = actions[: self._blueprint.use.executed]
+        context = self.read(observation, len(actions), hooks)
+        noise = self.noise(observation.noise_seeds)[:, : len(actions)]  # while a GPU still reads
+        return self._in_liberos_units(self._flow(context, noise), observation)
 
     def accelerate(self, on: bool) -> None:
         """Turns compilation and CUDA graphs on or off.
@@ -64,7 +66,7 @@ class FlowPolicy:
             if isinstance(block, Block | VisionBlock):
                 vars(block).pop("forward", None)
                 if on:
-                    compile_for_inference(block)
+                    compile_block(block)
 
     def _integrate(self, context: Context, noisy: Tensor) -> Tensor:
         for step in self._steps:
@@ -99,7 +101,7 @@ class FlowPolicy:
         """Draws each row's initial noise on the CPU, so that it is the same on every device."""
         shape = (self._blueprint.sampling.chunk, self.model.action_size)
         draws = [np.random.default_rng(seed).standard_normal(shape, np.float32) for seed in seeds]
-        return torch.from_numpy(np.stack(draws)).to(self._device)
+        return stacked_on(self._device, draws)
 
     def read(self, observation: Observation, actions: int, hooks: Hooks) -> Context:
         state = self._state.normalised(observation.state)

@@ -48,8 +48,8 @@ class VisualEncoder(nn.Module):
     def forward(self, images: Tensor, hooks: Hooks | None = None) -> Tensor:
         """Maps (..., 3, size, size) in [0, 1] to (..., token, width), in row-major order."""
         leading, pixels = images.shape[:-3], images.flatten(0, -4)
-        if pixels.shape[-1] != self.resolution:  # as lerobot does: without antialiasing
-            pixels = F.interpolate(pixels, self.resolution, mode="bilinear")
+        if pixels.shape[-1] != self.resolution:
+            pixels = _resized(pixels, self.resolution)
         # This is a matrix product, since a GPU would run a convolution in TF32.
         squares = _squares((2 * pixels - 1).movedim(1, -1), self.stride).transpose(-1, -2)
         hidden = F.linear(squares.flatten(2), self.patches, self.patch_bias) + self.positions
@@ -81,6 +81,23 @@ class VisionBlock(nn.Module):
         hidden = hidden + self.output(read.transpose(1, 2).flatten(2))
         inner = self.up(self.mlp_norm(hidden))
         return hidden + self.down(F.gelu(inner, approximate="tanh"))
+
+
+def _resized(pixels: Tensor, side: int) -> Tensor:
+    """Resizes as lerobot does: bilinearly, without antialiasing."""
+    if pixels.is_cpu:
+        return F.interpolate(pixels, side, mode="bilinear")
+    return resized_by_products(pixels, side)
+
+
+def resized_by_products(pixels: Tensor, side: int) -> Tensor:
+    """Does what `interpolate` does, whose deterministic backward pass on CUDA sorts every pixel."""
+    with torch.autocast(pixels.device.type, enabled=False):
+        down, across = (
+            F.interpolate(torch.eye(size, device=pixels.device)[None], side, mode="linear")[0]
+            for size in pixels.shape[-2:]
+        )
+        return down.T @ (pixels.float() @ across)
 
 
 def _squares(grid: Tensor, side: int) -> Tensor:
