@@ -21,6 +21,8 @@ def compile_block(block: nn.Module) -> None:
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch
 
+    # With donated buffers, an attack could not use `retain_graph`. Backward passes read this too.
+    functorch.donated_buffer = False
     eager = type(block).forward
     # Kernels are not chosen by timing, since they would round differently in each process.
     fused = torch.compile(eager, fullgraph=True, dynamic=False, options={"deterministic": True})
@@ -29,8 +31,7 @@ def compile_block(block: nn.Module) -> None:
         for_a_patch = hidden.requires_grad and not next(block.parameters()).requires_grad
         if not (for_a_patch or torch.is_inference_mode_enabled()):
             return eager(block, hidden, *others)
-        # With donated buffers, an attack could not use `retain_graph`.
-        with dynamo.patch(recompile_limit=MOST_SHAPES), functorch.patch(donated_buffer=False):
+        with dynamo.patch(recompile_limit=MOST_SHAPES):
             return fused(block, hidden, *others)
 
     # The method is bound, so that a deep copy of the block runs on its own weights.
