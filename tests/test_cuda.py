@@ -18,7 +18,7 @@ from unpatch.defenses.adaptive import optimise_against
 from unpatch.defenses.filters import Jpeg
 from unpatch.defenses.finetune import training as finetuning
 from unpatch.defenses.finetune.defense import Finetune
-from unpatch.defenses.repair import scenes
+from unpatch.defenses.repair import inpaint, scenes
 from unpatch.defenses.repair.defense import Repair
 from unpatch.defenses.suppress import sae
 from unpatch.defenses.suppress.defense import Always, Gated
@@ -86,7 +86,8 @@ def artefacts(spec, policy):
         "patch": {"pixels": random.integers(256, size=(32, 32, 3), dtype=np.uint8)},
         "feature": feature | {"layer": 1, "index": np.arange(8)},
         "probe": {"weight": 1e-3 * directions[1], "bias": 0.0, "layer": 0},
-        "scenery": scenes.fit(None, "cpu", frames_of(spec, 40)),
+        # These frames are so alike that rounding would choose among more than repair blends.
+        "scenery": scenes.fit(None, "cpu", frames_of(spec, inpaint.NEIGHBOURS)),
         "encoder": {
             name: 1.05 * weight.float().numpy(force=True)
             for name, weight in weights
