@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any, Concatenate
 
 import torch
-import torch.utils.deterministic as settings
+import torch.utils.deterministic
+
+settings: Any = torch.utils.deterministic  # its attributes are made as it is imported
 
 
 def repeatable[**P, T](

@@ -49,13 +49,13 @@ def up_to_date[T: type](cls: T, definition: Definition) -> T:
     """The class as its files define it now. They are imported again if they have been edited."""
     if cls.__module__.startswith("unpatch."):
         return cls
-    newest = getattr(sys.modules.get(cls.__module__), cls.__qualname__, cls)
+    newest: Any = getattr(sys.modules.get(cls.__module__), cls.__qualname__, cls)
     is_from_a_file = definition.file and cls.__module__ != "__main__"
     if (
         is_from_a_file
         and getattr(newest, "definition", Definition(None, 0)).file == definition.file
     ):
-        cls, definition = newest, newest.definition  # type: ignore[attr-defined]
+        cls, definition = newest, newest.definition
     before, now = _known.get(cls), _read(cls)
     if before:
         edited = before.sources != now.sources

@@ -56,7 +56,7 @@ def _neighbours_together(points: np.ndarray) -> np.ndarray:
     """Returns the order of points along a curve that fills their bounding cube."""
     axes = points.T.copy()
     axes -= axes.min(1, keepdims=True)
-    x, y, z = _SPREAD[(axes * ((2**_BITS - 1) / max(axes.max(), 1e-9))).astype(int)]
+    x, y, z = np.asarray(_SPREAD)[(axes * ((2**_BITS - 1) / max(axes.max(), 1e-9))).astype(int)]
     return np.argsort(x | y << 1 | z << 2)
 
 

@@ -217,7 +217,7 @@ class Culler:
                 owners[context.basePlane + geom.dataid + 1] = number
         solid = [box for box in self._boxes if needed[box]]
         is_box = self._mirror is not None and self._types[self._mirror] == BOX
-        boxes = [deque([self._mirror] * int(is_box) + solid), deque(solid)]
+        boxes: list[deque[Any]] = [deque([self._mirror] * int(is_box) + solid), deque(solid)]
 
         def draw(number: int, call_list: list_calls.Caller) -> None:
             mirrored, geom = int(GL.glIsEnabled(GL.GL_STENCIL_TEST)), owners.get(number)

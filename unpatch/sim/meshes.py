@@ -58,7 +58,7 @@ class Meshes:
         return bool(samples)
 
     def _draw(self, mesh: int, faces: np.ndarray) -> None:
-        from OpenGL.raw.GL.VERSION import GL_1_1 as GL
+        import OpenGL.raw.GL.VERSION.GL_1_1 as GL
 
         if mesh not in self._corners:
             self._corners[mesh] = _corners(self._model, mesh)

@@ -44,7 +44,7 @@ SEAMS_KEPT = 2**13  # a seam that is forgotten only hides less
 # Nothing here allocates, and counting references to the arrays would be most of the work.
 _OPTIONS: Any = {"error_model": "numpy", "_nrt": False, "fastmath": {"nnan", "nsz", "contract"}}
 _PRIVATE: Any = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # these compile sooner
-compiled = numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)
+compiled = numba.njit(cache=True, **_OPTIONS | {"no_cfunc_wrapper": True})
 called = numba.njit(**_PRIVATE, **_OPTIONS)
 inlined = numba.njit(forceinline=True, **_PRIVATE, **_OPTIONS)
 type Four = tuple[float, float, float, float]
